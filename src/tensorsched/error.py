@@ -1,0 +1,80 @@
+"""Errors, the user's source positions, and the boundary that hides the compiler's frames."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_FROM_USER = "_raised_by_user_code"
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Span(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": {text}" if text else "")
+
+
+def user_span() -> Span | None:
+    """The innermost line being run that is not part of tensorsched."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return None if frame is None else Span(frame.f_code.co_filename, frame.f_lineno)
+
+
+def located(message: str, span: Span | None) -> str:
+    """`message`, followed by the line that it is about."""
+    return message if span is None else f"{message}\n  at {span}"
+
+
+class TVMError(RuntimeError):
+    """A program, schedule or call that tensorsched refuses."""
+
+
+class InternalError(TVMError):
+    """A fault in tensorsched itself."""
+
+
+def call_user(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a user's callback. What it raises reaches the user untouched."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        setattr(error, _FROM_USER, True)
+        raise
+
+
+def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Mark an entry to the compiler: refusals lose its frames, and anything else is our bug."""
+
+    @functools.wraps(function)
+    def entry(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            assert error.__traceback__ is not None
+            wrong_call = error.__traceback__.tb_next is None
+            if wrong_call or hasattr(error, _FROM_USER) or isinstance(error, InternalError | Warning):
+                raise
+            if isinstance(error, TVMError):
+                error.__traceback__ = None
+                raise
+            raise InternalError(
+                f"This is a bug in tensorsched, not in your program: {function.__name__} failed with "
+                f"{type(error).__name__}: {error}. Please report it with this traceback."
+            ) from error
+
+    return entry
