@@ -15,6 +15,8 @@ from tensorsched.tir.reducer import as_tuple
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Buffer:
+    """Element `indices` lies `elem_offset + sum(indices * strides)` elements past `data`."""
+
     data: Var
     dtype: DataType
     shape: tuple[PrimExpr, ...]
@@ -42,7 +44,9 @@ class Buffer:
     def check_indices(self, indices: Sequence[Any]) -> tuple[PrimExpr, ...]:
         checked = tuple(map(convert, indices))
         if len(checked) != len(self.shape):
-            raise TVMError(f"Buffer {self.name} has {len(self.shape)} axes but is given {len(checked)} indices.")
+            raise TVMError(
+                f"Buffer {self.name} has {len(self.shape)} axes but is given {len(checked)} indices."
+            )
         for index in checked:
             if not index.dtype.is_integer:
                 raise TVMError(f"Buffer {self.name} is indexed by `{index}`, which is {index.dtype}.")
@@ -73,7 +77,12 @@ class Buffer:
         return BufferLoad(self, as_tuple(indices))
 
     def access_ptr(
-        self, access_mask: Any, ptr_type: str = "handle", content_lanes: int = 1, offset: Any = 0, extent: Any = None
+        self,
+        access_mask: Any,
+        ptr_type: str = "handle",
+        content_lanes: int = 1,
+        offset: Any = 0,
+        extent: Any = None,
     ) -> PrimExpr:
         """The address `offset` elements past the first. Whatever the mask, it may be read and written."""
         flat = Buffer(self.data, self.dtype, (convert(1),), self.name, elem_offset=self.elem_offset)
@@ -116,4 +125,6 @@ def decl_buffer(
         data = Var(name, PointerType(dtype, scope or "global"))
     steps = tuple(map(convert, strides or ()))
     alignment = max(data_alignment, 0)
-    return Buffer(data, dtype, extents, name, steps, convert(elem_offset), alignment, offset_factor, buffer_type)
+    return Buffer(
+        data, dtype, extents, name, steps, convert(elem_offset), alignment, offset_factor, buffer_type
+    )

@@ -573,7 +573,9 @@ class Reduce(PrimExpr):
 
     def with_operands(self, operands: Sequence[PrimExpr]) -> PrimExpr:
         end = 1 + len(self.combiner.result)
-        return Reduce(self.combiner, operands[1:end], self.axis, operands[0], self.value_index, operands[end:])
+        return Reduce(
+            self.combiner, operands[1:end], self.axis, operands[0], self.value_index, operands[end:]
+        )
 
 
 TRUE, FALSE = IntImm(BOOL, 1), IntImm(BOOL, 0)

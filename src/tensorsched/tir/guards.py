@@ -59,7 +59,11 @@ def written_outcomes(node: PrimExpr) -> Sequence[bool | None] | None:
     return _WRITTEN.get(type(node)) or lazy_outcomes(node)
 
 
-_WRITTEN: dict[type, Sequence[bool | None]] = {Select: (None, True, False), And: (None, True), Or: (None, False)}
+_WRITTEN: dict[type, Sequence[bool | None]] = {
+    Select: (None, True, False),
+    And: (None, True),
+    Or: (None, False),
+}
 
 
 class Placement:
@@ -126,4 +130,6 @@ def _outermost(reached: dict[Guard, None]) -> list[Guard]:
         if parent not in reached and parent.branches.get((id(guard.condition), not guard.holds)) in reached:
             reached[parent] = None
             pending.append(parent)
-    return [g for g in reached if g.parent is None or not any(outer in reached for outer in g.parent.outwards())]
+    return [
+        g for g in reached if g.parent is None or not any(outer in reached for outer in g.parent.outwards())
+    ]

@@ -49,7 +49,9 @@ def _half_away_from_zero(value: float) -> int:
     return int(whole) + (fraction >= 0.5)
 
 
-exp, exp2, exp10, log, log2, log10, log1p = map(_unary, ("exp", "exp2", "exp10", "log", "log2", "log10", "log1p"))
+exp, exp2, exp10, log, log2, log10, log1p = map(
+    _unary, ("exp", "exp2", "exp10", "log", "log2", "log10", "log1p")
+)
 sqrt, rsqrt, sigmoid, erf = map(_unary, ("sqrt", "rsqrt", "sigmoid", "erf"))
 sin, cos, tan, asin, acos, atan = map(_unary, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh, asinh, acosh, atanh = map(_unary, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))

@@ -75,10 +75,14 @@ def cast(value: Any, dtype: Any) -> PrimExpr:
         return value
     if dtype.lanes > 1 and (value.dtype.lanes == 1 or type(value) is Broadcast):
         if value.dtype.lanes in (1, dtype.lanes):
-            return Broadcast(cast(value.value if type(value) is Broadcast else value, dtype.scalar), dtype.lanes)
+            return Broadcast(
+                cast(value.value if type(value) is Broadcast else value, dtype.scalar), dtype.lanes
+            )
     elif type(value) is IntImm:
         return const(dtype.wrap(value.value) if dtype.is_integer else value.value, dtype)
-    elif type(value) is FloatImm and (not dtype.is_integer or dtype.limits[0] <= value.value <= dtype.limits[1]):
+    elif type(value) is FloatImm and (
+        not dtype.is_integer or dtype.limits[0] <= value.value <= dtype.limits[1]
+    ):
         return const(value.value, dtype)
     return Cast(dtype, value)
 
@@ -183,7 +187,9 @@ def negative(a: Any) -> PrimExpr:
 def _divide(kind: type[Binary], a: Any, b: Any) -> PrimExpr:
     a, b = promote(a, b)
     if a.dtype.is_float and kind is not nodes.Div:
-        raise TVMError(f"`{kind.symbol}` needs integers, not {a.dtype}. Use te.floor(a / b) or te.fmod(a, b).")
+        raise TVMError(
+            f"`{kind.symbol}` needs integers, not {a.dtype}. Use te.floor(a / b) or te.fmod(a, b)."
+        )
     if is_const(b, 0):
         raise TVMError(f"Divide by zero: `{a}` is divided by the constant 0.")
     if is_const(b, 1):
@@ -306,7 +312,9 @@ def bitwise_not(a: Any) -> PrimExpr:
         raise TVMError(f"bitwise_not needs an integer, not {a.dtype}.")
     if a.dtype.is_bool:
         return logical_not(a)
-    return const(a.dtype.wrap(~a.value), a.dtype) if type(a) is IntImm else Call(a.dtype, "tir.bitwise_not", [a])
+    return (
+        const(a.dtype.wrap(~a.value), a.dtype) if type(a) is IntImm else Call(a.dtype, "tir.bitwise_not", [a])
+    )
 
 
 def reinterpret(dtype: Any, value: Any) -> PrimExpr:

@@ -215,7 +215,9 @@ class BufferStore(Stmt):
         _set(self, "value", convert(self.value))
         dtype = self.buffer.dtype_at(self.indices)
         if self.value.dtype is not dtype:
-            raise TVMError(f"Cannot store {self.value.dtype} to {self.buffer.name}, which takes {dtype} there.")
+            raise TVMError(
+                f"Cannot store {self.value.dtype} to {self.buffer.name}, which takes {dtype} there."
+            )
 
     @property
     def expressions(self) -> Sequence[PrimExpr]:

@@ -77,5 +77,7 @@ def substitute_expr(root: PrimExpr, values: Mapping[Var, PrimExpr]) -> PrimExpr:
     def replace(node: PrimExpr) -> PrimExpr:
         return values[node].astype(node.dtype) if isinstance(node, Var) else node
 
-    wanted = root.variables.intersection(values) if len(values) < 8 else {v for v in root.variables if v in values}
+    wanted = (
+        root.variables.intersection(values) if len(values) < 8 else {v for v in root.variables if v in values}
+    )
     return rewrite_expr(root, replace, lambda node: not node.variables.isdisjoint(wanted))

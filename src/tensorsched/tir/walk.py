@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorsched.tir.expr import BufferLoad, Call, PrimExpr, Var
 from tensorsched.tir.intrinsic import Op
-from tensorsched.tir.stmt import AllReduce, Allocate, AttrStmt, BufferRealize, BufferStore, For, LetStmt, Stmt
+from tensorsched.tir.stmt import Allocate, AllReduce, AttrStmt, BufferRealize, BufferStore, For, LetStmt, Stmt
 from tensorsched.tir.traverse import Task, post_order, rewrite_expr, run, substitute_expr, touches_memory
 
 
@@ -60,7 +60,11 @@ def redirect(root: Stmt, move: Callable[[Any], BufferLoad | None]) -> Stmt:
 
     def load(node: PrimExpr) -> PrimExpr:
         place = move(node) if type(node) is BufferLoad else None
-        return node if place is None else BufferLoad(place.buffer, place.indices, getattr(node, "predicate", None))
+        return (
+            node
+            if place is None
+            else BufferLoad(place.buffer, place.indices, getattr(node, "predicate", None))
+        )
 
     def visit(stmt: Stmt) -> Stmt:
         stmt = stmt.with_expressions([rewrite_expr(expr, load, touches_memory) for expr in stmt.expressions])
