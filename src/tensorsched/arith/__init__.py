@@ -1,0 +1,4 @@
+"""Reasoning about indices: one normal form, with bounds and proofs."""
+
+from tensorsched.arith.facts import Facts
+from tensorsched.arith.form import ONE, ZERO, Form

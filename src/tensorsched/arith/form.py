@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tensorsched.tir.expr import Max, Min, Mul, PrimExpr, Var
@@ -97,6 +97,34 @@ class Form:
                 coefficient *= math.gcd(atom.a.divisor, atom.b.divisor)
             divisor = math.gcd(divisor, coefficient)
         return abs(divisor)
+
+    @property
+    def size(self) -> int:
+        """How many atoms it has, counting those inside others."""
+        atoms = [factor for atom in self.terms for factor in factors_of(atom)]
+        return len(atoms) + sum(atom.a.size + atom.b.size for atom in atoms if type(atom) is Compound)
+
+    def leaves(self) -> Iterator[PrimExpr]:
+        """The variables and opaque expressions that it is made of."""
+        for atom in self.terms:
+            for factor in factors_of(atom):
+                if isinstance(factor, PrimExpr):
+                    yield factor
+                elif type(factor) is Compound:
+                    yield from factor.a.leaves()
+                    yield from factor.b.leaves()
+
+    def slope(self, atom: Atom) -> tuple[Form, Form]:
+        """`(slope, rest)` such that this is `slope * atom + rest`."""
+        slope, rest = ZERO, {}
+        for term, coefficient in self.terms.items():
+            powers = dict(term.powers) if type(term) is Product else {term: 1}
+            if atom in powers:
+                powers[atom] -= 1
+                slope = slope.plus(product(Counter(powers).elements()), coefficient)
+            else:
+                rest[term] = coefficient
+        return slope, Form(rest, self.constant)
 
     def plus(self, other: Form, scale: int = 1) -> Form:
         """`self + scale * other`"""
