@@ -51,7 +51,7 @@ class Knowledge:
         if not form.terms or self.bounds_of(form)[0] >= 0:
             return
         form = form.divided(math.gcd(*form.terms.values()))
-        high = self.bounds_of(form)[1]
+        high = self._sum_of_intervals(form)[1]
         if len(form.terms) > 1:
             self.constraints += (form,)
         # No term can fall further below its greatest value than the whole sum has to spare.
@@ -80,12 +80,16 @@ class Knowledge:
         """The depth of the innermost variable that `atom` depends on."""
         return max([self.depths.get(variable, 0) for variable in atom.variables], default=0)
 
-    def bounds_of(self, form: Form) -> Interval:
+    def _sum_of_intervals(self, form: Form) -> Interval:
         low = high = form.constant
         for atom, coefficient in form.terms.items():
             least, greatest = self._intervals.get(atom) or self.interval(atom)
             low += coefficient * (least if coefficient > 0 else greatest)
             high += coefficient * (greatest if coefficient > 0 else least)
+        return low, high
+
+    def bounds_of(self, form: Form) -> Interval:
+        low, high = self._sum_of_intervals(form)
         for constraint in self.constraints:
             if constraint.terms.keys() == form.terms.keys():
                 if not (difference := form - constraint).terms:
