@@ -1,6 +1,6 @@
 """The one intermediate representation: nodes, dtypes, and the tools that build, print and walk them."""
 
-from tensorsched.tir import operators
+from tensorsched.tir import ir_builder, operators, stmt_functor
 from tensorsched.tir.axis import CommReducer, IterVar, Range
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.calls import (

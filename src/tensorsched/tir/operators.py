@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsched.error import TVMError
@@ -207,6 +207,16 @@ floormod = indexmod = functools.partial(_divide, nodes.FloorMod)
 
 def ceildiv(a: Any, b: Any) -> PrimExpr:
     return floordiv(add(a, subtract(b, 1)), b)
+
+
+def unravel(position: Any, shape: Sequence[Any]) -> tuple[PrimExpr, ...]:
+    """The indices of the element that comes at `position` in row-major order."""
+    indices = []
+    for extent in shape[:0:-1]:
+        extent = 1 if is_const(convert(extent), 0) else extent  # An empty array has no element to find.
+        indices.append(floormod(position, extent))
+        position = floordiv(position, extent)
+    return (convert(position), *reversed(indices)) if shape else ()
 
 
 def true_divide(a: Any, b: Any) -> PrimExpr:

@@ -275,6 +275,15 @@ class BufferRealize(Stmt):
     condition: PrimExpr
     body: Stmt
 
+    @property
+    def expressions(self) -> Sequence[PrimExpr]:
+        return [part for bound in self.bounds for part in (bound.min, bound.extent)]
+
+    def with_expressions(self, expressions: Sequence[PrimExpr]) -> Stmt:
+        if same_items(expressions, self.expressions):
+            return self
+        return self.replace(bounds=tuple(map(Range.from_min_extent, expressions[::2], expressions[1::2])))
+
 
 @statement
 class AllReduce(Stmt):
