@@ -1,0 +1,135 @@
+"""From LLVM's text to optimised text, assembly, object code, and code that runs in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from llvmlite import binding
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from tensorsched.error import InternalError, TVMError
+from tensorsched.runtime.processor import Processor, find_processor, why_not_runnable
+
+# llvmlite lets one thread in at a time. This lock also keeps a fork from copying LLVM in mid-call.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+@contextlib.contextmanager
+def parsed(source: str, machine: Any) -> Iterator[Any]:
+    """`source` as an LLVM module. It has its own context, as a context keeps every constant it has seen."""
+    header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    with lock, binding.create_context() as context:
+        try:
+            module = binding.parse_assembly(header + source, context)
+        except RuntimeError as error:
+            raise InternalError(
+                f"This is a bug in tensorsched: its LLVM IR does not parse. {error}"
+            ) from None
+        with module:
+            try:
+                module.verify()
+            except RuntimeError as error:
+                raise InternalError(
+                    f"This is a bug in tensorsched: its LLVM IR is invalid. {error}"
+                ) from None
+            yield module
+
+
+def optimise(module: Any, machine: Any, thorough: bool = True) -> None:
+    """Run LLVM's -O3 pipeline, or only move variables into registers."""
+    options = binding.create_pipeline_tuning_options(3 if thorough else 0)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = thorough
+    builder = binding.create_pass_builder(machine, options)
+    if thorough:
+        passes = builder.getModulePassManager()
+    else:
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+    passes.run(module, builder)
+    # A pass manager's own `close` frees nothing: it inherits an empty `_dispose` ahead of this one.
+    NewPassManager._dispose(passes)
+    passes.detach()
+
+
+@functools.cache
+def _share_compiler_helpers() -> None:
+    """LLVM calls the C compiler's support library for what a CPU cannot do, such as rounding to float16."""
+    ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
+
+
+class Loaded:
+    """Object code linked into this process, and unmapped when this object is dropped."""
+
+    def __init__(self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] = {}) -> None:
+        _share_compiler_helpers()
+        library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            library.export_symbol(name)
+        for name, address in imports.items():
+            library.import_symbol(name, address)
+        with lock:
+            # JITLink maps all sections together, so they stay within reach of 32-bit offsets.
+            self._linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+            try:
+                tracker = library.link(self._linker, "code")
+            except RuntimeError as error:
+                raise TVMError(f"The code cannot be linked: {error}") from None
+        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
+        self._tracker = tracker
+
+    def __del__(self) -> None:
+        # The tracker refers to the linker, so it must go first.
+        self.__dict__.pop("_tracker", None)
+
+
+class Compiled:
+    """Unoptimised IR, compiled for a processor. Empty strings mean this machine."""
+
+    def __init__(self, source: str, triple: str = "", cpu: str = "", features: str = "") -> None:
+        self.source = source
+        with lock:
+            self.processor: Processor = find_processor(triple, cpu, features)
+            self.refusal = why_not_runnable(self.processor)
+        with self._optimised() as (module, machine):
+            self._externals = [each.name for each in module.functions if each.is_declaration]
+            self.object_code: bytes = machine.emit_object(module)
+
+    @contextlib.contextmanager
+    def _optimised(self) -> Iterator[tuple[Any, Any]]:
+        with lock, self.processor.machine(3) as machine, parsed(self.source, machine) as module:
+            optimise(module, machine)
+            yield module, machine
+
+    def optimised_source(self) -> str:
+        with self._optimised() as (module, _):
+            return str(module)
+
+    def assembly(self) -> str:
+        with self._optimised() as (module, machine):
+            return str(machine.emit_assembly(module))
+
+    def load(self, *symbols: str) -> Loaded:
+        """Make the code callable: `load("f").addresses["f"]` is valid while the result lives."""
+        if self.refusal:
+            raise TVMError(self.refusal)
+        _share_compiler_helpers()
+        process = ctypes.CDLL(None)
+        for name in self._externals:
+            if not name.startswith("llvm.") and not hasattr(process, name):
+                raise unresolved(name)
+        return Loaded(self.object_code, symbols)
+
+
+def unresolved(name: str) -> TVMError:
+    return TVMError(
+        f"The external function {name!r} is not defined in this process. Check its name, or first load its "
+        "library with ctypes.CDLL(path, ctypes.RTLD_GLOBAL)."
+    )
