@@ -91,16 +91,13 @@ class Loaded:
 
 
 class Compiled:
-    """Unoptimised IR, compiled for a processor. Empty strings mean this machine."""
+    """Unoptimised IR and its processor, compiled on each request. Empty strings mean this machine."""
 
     def __init__(self, source: str, triple: str = "", cpu: str = "", features: str = "") -> None:
         self.source = source
         with lock:
             self.processor: Processor = find_processor(triple, cpu, features)
             self.refusal = why_not_runnable(self.processor)
-        with self._optimised() as (module, machine):
-            self._externals = [each.name for each in module.functions if each.is_declaration]
-            self.object_code: bytes = machine.emit_object(module)
 
     @contextlib.contextmanager
     def _optimised(self) -> Iterator[tuple[Any, Any]]:
@@ -116,16 +113,22 @@ class Compiled:
         with self._optimised() as (module, machine):
             return str(machine.emit_assembly(module))
 
+    @property
+    def object_code(self) -> bytes:
+        with self._optimised() as (module, machine):
+            return bytes(machine.emit_object(module))
+
     def load(self, *symbols: str) -> Loaded:
         """Make the code callable: `load("f").addresses["f"]` is valid while the result lives."""
         if self.refusal:
             raise TVMError(self.refusal)
         _share_compiler_helpers()
         process = ctypes.CDLL(None)
-        for name in self._externals:
-            if not name.startswith("llvm.") and not hasattr(process, name):
-                raise unresolved(name)
-        return Loaded(self.object_code, symbols)
+        with self._optimised() as (module, machine):
+            for name in [each.name for each in module.functions if each.is_declaration]:
+                if not name.startswith("llvm.") and not hasattr(process, name):
+                    raise unresolved(name)
+            return Loaded(machine.emit_object(module), symbols)
 
 
 def unresolved(name: str) -> TVMError:

@@ -1,0 +1,75 @@
+"""One built function: its code, and the callable that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tensorsched import abi
+from tensorsched.error import TVMError
+from tensorsched.runtime import llvm
+from tensorsched.runtime.accelerator import OPEN, Kernels
+from tensorsched.runtime.caller import Caller
+from tensorsched.runtime.processor import find_processor, why_not_runnable
+
+
+def _refusing(reason: str) -> Callable[..., None]:
+    def refuse(*arguments: Any) -> NoReturn:
+        raise TVMError(reason)
+
+    return refuse
+
+
+def kernels_of(program: abi.Program) -> Kernels | None:
+    if program.device_type == abi.CPU:
+        return None
+    language = "cuda" if program.device_type == abi.CUDA else "opencl"
+    program = program._replace(device=program.device or abi.DeviceCode(language, "", ()))
+    if language == "opencl":
+        return Kernels(program)
+    from tensorsched.runtime.nvrtc import CudaKernels
+
+    return CudaKernels(program)
+
+
+class Function:
+    def __init__(
+        self, program: abi.Program, kernels: Kernels | None, address: int, code: object, refusal: str
+    ) -> None:
+        """`code` keeps the entry at `address` loaded. With a `refusal` there need be neither."""
+        self.program, self.kernels = program, kernels
+        self.call = _refusing(refusal) if refusal else Caller(program, address, code, kernels).builtin()
+
+    def get_source(self, fmt: str = "") -> str:
+        host = self.program.host
+        forms = ("c",) if host.language == "c" else ("ll", "asm", "s")
+        if fmt and fmt not in forms:
+            raise TVMError(f"This {host.language} code has no {fmt!r} form. It has: {', '.join(forms)}.")
+        if host.language == "c":
+            return host.source
+        compiled = llvm.Compiled(host.source, host.triple, host.cpu, host.features)
+        return compiled.assembly() if fmt in ("asm", "s") else compiled.optimised_source()
+
+
+def compile_function(program: abi.Program) -> Function:
+    """Compile as much as this machine can. Whatever keeps it from running is raised at the call."""
+    host, kernels = program.host, kernels_of(program)
+    with llvm.lock:
+        refusal = why_not_runnable(find_processor(host.triple, host.cpu, host.features))
+    if program.refusal:
+        return Function(program, kernels, 0, None, program.refusal)
+    if kernels is not None:
+        kernels.compile_ahead()
+        for (device_type, _), gpu in list(OPEN.items()):
+            if device_type == program.device_type:
+                gpu.tidy()
+    if host.language == "c":
+        from tensorsched.runtime import system
+
+        if not (refusal := refusal or system.why_no_compiler()):
+            library = system.build_c(host)
+            return Function(program, kernels, library.address(host.symbol), library, "")
+    elif not refusal:
+        loaded = llvm.Compiled(host.source, host.triple, host.cpu, host.features).load(host.symbol)
+        return Function(program, kernels, loaded.addresses[host.symbol], loaded, "")
+    return Function(program, kernels, 0, None, refusal)

@@ -1,0 +1,103 @@
+"""What `build` returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorsched import abi
+from tensorsched.error import TVMError
+from tensorsched.runtime import devices, timing
+from tensorsched.runtime.function import Function, compile_function
+
+
+class Module:
+    """Built functions. Calling the module calls the first, and `module[name]` gives any of them."""
+
+    # As a slot, `__call__` is looked up on the instance, so a call goes straight to that instance's builtin.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., None]
+
+    def __init__(self, programs: Sequence[abi.Program | Function]) -> None:
+        self._functions = [
+            each if isinstance(each, Function) else compile_function(each) for each in programs
+        ]
+        names = [function.program.name for function in self._functions]
+        if not names or len(set(names)) < len(names):
+            raise TVMError(f"A module needs one or more functions with different names, but has {names}.")
+        self.entry_name = names[0]
+        self.entry_func = self.__call__ = self._functions[0].call
+        self.type_key = self._functions[0].program.host.language
+        # The device code of each function, and then the modules given to `import_module`.
+        self.imported_modules: list[Any] = [each.kernels for each in self._functions if each.kernels]
+
+    def __repr__(self) -> str:
+        return f"Module({self.type_key}: {', '.join(each.program.name for each in self._functions)})"
+
+    def _with_imports(self) -> list[Function]:
+        imports = [module for module in self.imported_modules if isinstance(module, Module)]
+        found = [*self._functions, *(each for module in imports for each in module._with_imports())]
+        return list(dict.fromkeys(found))
+
+    def get_function(self, name: str, query_imports: bool = True) -> Callable[..., None]:
+        functions = self._with_imports() if query_imports else self._functions
+        for function in functions:
+            if function.program.name == name:
+                return function.call
+        names = ", ".join(function.program.name for function in functions)
+        raise TVMError(f"The module has no function {name!r}. It has: {names}.")
+
+    def __getitem__(self, name: str) -> Callable[..., None]:
+        return self.get_function(name)
+
+    def import_module(self, module: Module) -> None:
+        """Make another module's functions part of this one, for `module[name]` and `export_library`."""
+        if not isinstance(module, Module):
+            raise TVMError(f"import_module takes a built module, not {type(module).__name__}.")
+        if self._functions[0] in module._with_imports():
+            raise TVMError("A module cannot import itself, directly or through another.")
+        self.imported_modules.append(module)
+
+    def get_source(self, fmt: str = "") -> str:
+        """The host code: C, or optimised LLVM IR ("ll") or assembly ("asm"). See `imported_modules` too."""
+        return "\n".join(function.get_source(fmt) for function in self._functions)
+
+    def time_evaluator(
+        self, func_name: str, dev: devices.Device, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0
+    ) -> Callable[..., timing.BenchmarkResult]:
+        """A function that warms up with one call, and then times `repeat` runs of `number` calls.
+
+        A run that takes less than `min_repeat_ms` is made again with more calls.
+        """
+        return timing.time_evaluator(self[func_name], devices.device(dev), number, repeat, min_repeat_ms)
+
+    def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
+        """Write an object file ("o") that links into a loadable library, or a form of `get_source`."""
+        from tensorsched.runtime import export
+
+        path = Path(file_name)
+        fmt = fmt or path.suffix.removeprefix(".")
+        is_object = fmt in ("o", "obj")
+        export.write(
+            path, export.object_code(self._functions) if is_object else self.get_source(fmt).encode()
+        )
+
+    def export_library(
+        self, file_name: str | os.PathLike[str], *, cc: str | None = None, options: Sequence[str] = ()
+    ) -> None:
+        """Write a shared library and, beside it, a C header. `cc` names the linker, which is given `options`."""
+        from tensorsched.runtime import export
+
+        export.write_library(self._with_imports(), Path(file_name), cc, options)
+
+
+def load_module(path: str | os.PathLike[str]) -> Module:
+    """Load a library that `export_library` wrote, or that was linked from saved object files.
+
+    A library is machine code: load only those that you would run.
+    """
+    from tensorsched.runtime import stored
+
+    return Module(stored.load_functions(Path(path)))

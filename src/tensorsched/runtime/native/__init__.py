@@ -1,0 +1,24 @@
+"""The parts of the runtime that run as machine code. They are written in Python and compiled on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensorsched.runtime import llvm
+from tensorsched.runtime.native.translate import symbol_of, translate
+from tensorsched.runtime.processor import this_processor
+
+_loaded: list[llvm.Loaded] = []  # Never unloaded: pool threads run this code until the process ends.
+
+
+def load(*functions: Callable[..., Any], imports: Mapping[str, int] = {}, level: int = 0) -> list[int]:
+    """Compile `functions`, at an optimisation level of LLVM's code generator, and give their addresses."""
+    with llvm.lock:
+        processor = this_processor()
+        source = translate(functions, processor.architecture)
+        with processor.machine(level) as machine, llvm.parsed(source, machine) as module:
+            llvm.optimise(module, machine, thorough=False)
+            code = machine.emit_object(module)
+        _loaded.append(llvm.Loaded(code, [symbol_of(function) for function in functions], imports))
+        return list(_loaded[-1].addresses.values())

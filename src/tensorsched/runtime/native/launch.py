@@ -1,0 +1,85 @@
+"""The native services of a CUDA function: launches and device scratch, on the call's stream."""
+
+from __future__ import annotations
+
+from tensorsched.runtime.native.records import Call, Failure, Site, fail
+from tensorsched.runtime.native.words import Record, Words, c, int32, narrow_float
+
+DRIVER_FUNCTIONS = (
+    *("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel"),
+    *("cuMemAllocFromPoolAsync", "cuMemFreeAsync"),
+)
+SIZES = 6  # The grid's three, then the block's.
+
+
+class CudaKernel(Record):
+    function: int
+    shared_bytes: int
+    parameter_count: int
+    is_float32: Words
+
+
+class CudaSite(Site):
+    context: int
+    memory_pool: int
+    kernels: CudaKernel
+    limits: Words  # The largest of each size.
+
+
+def switch_to(context: int) -> int:
+    """Make a CUDA context current on this thread, and give the one that was."""
+    current = Words.allocate()
+    current[0] = 0
+    c.cuCtxGetCurrent(current)
+    if current[0] != context:
+        c.cuCtxSetCurrent(context)
+    return current[0]
+
+
+def launch(call: Call, number: int, words: Words) -> int:
+    site = CudaSite(call.site)
+    for axis in range(SIZES):
+        if call.status or words[axis] <= 0:
+            return 0
+    for axis in range(SIZES):
+        if words[axis] > site.limits[axis]:
+            return fail(call, Failure.LAUNCH_SHAPE, axis, words[axis])
+    kernel = site.kernels.at(number)
+    values = Words.allocate(kernel.parameter_count)
+    pointers = Words.allocate(kernel.parameter_count)
+    for index in range(kernel.parameter_count):
+        # The driver reads as many bytes as the parameter has, which are the word's low ones.
+        word = words[SIZES + index]
+        values[index] = narrow_float(word) if kernel.is_float32[index] else word
+        pointers[index] = values.at(index)
+    previous = switch_to(site.context)
+    code = c.cuLaunchKernel(
+        kernel.function,
+        words[0],
+        words[1],
+        words[2],
+        words[3],
+        words[4],
+        words[5],
+        kernel.shared_bytes,
+        call.stream,
+        pointers,
+        0,
+    )
+    switch_to(previous)
+    return fail(call, Failure.LAUNCH, number, int32(code)) if int32(code) else 0
+
+
+def allocate_memory(call: Call, size: int) -> int:
+    site = CudaSite(call.site)
+    address = Words.allocate()
+    previous = switch_to(site.context)
+    code = int32(c.cuMemAllocFromPoolAsync(address, size, site.memory_pool, call.stream))
+    switch_to(previous)
+    return fail(call, Failure.DEVICE_MEMORY, size, code) if code else address[0]
+
+
+def release_memory(call: Call, address: int) -> None:
+    previous = switch_to(CudaSite(call.site).context)
+    c.cuMemFreeAsync(address, call.stream)
+    switch_to(previous)
