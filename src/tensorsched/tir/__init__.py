@@ -1,5 +1,6 @@
 """The one intermediate representation: nodes, dtypes, and the tools that build, print and walk them."""
 
+from tensorsched.paths import lazy_names
 from tensorsched.tir import ir_builder, operators, stmt_functor
 from tensorsched.tir.axis import CommReducer, IterVar, Range
 from tensorsched.tir.buffer import Buffer, decl_buffer
@@ -141,3 +142,5 @@ from tensorsched.tir.stmt import (
     While,
     stmt_list,
 )
+
+__getattr__, __dir__ = lazy_names(__name__)

@@ -1,0 +1,150 @@
+"""Every public path that is not where its code lives, and the parts of TVM that are not offered.
+
+The tables hold only text, so nothing loads before it is used and no layer imports one above it.
+All paths are relative to the package.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Other names for modules.
+ALIASES = {
+    "nd": "runtime.ndarray",
+    "instrument": "transform.instrument",
+    "ir.instrument": "transform.instrument",
+    "ir.module": "tir.function",
+    "ir.transform": "transform",
+    "tir.analysis": "analysis",
+    "tir.op": "tir",
+    "tir.transform": "transform",
+    "_ffi.base": "error",
+}
+
+# For each namespace, the names that it takes from other modules. One that has no file is made from its entry.
+BORROWED = {
+    "": {
+        "driver": "build lower",
+        "error": "TVMError",
+        "runtime.devices": "cl context cpu cuda device gpu opencl",
+        "runtime.registry": "get_global_func register_func",
+        "tir": "DataType IRModule",
+    },
+    "_ffi": {"error": "TVMError", "runtime.registry": "get_global_func register_func"},
+    "ir": {
+        "tir": "IRModule Op PointerType PrimExpr Range",
+        "tir.intrinsic": "register_op_attr",
+        "tir.structural": "assert_structural_equal structural_equal",
+        "transform.intrinsic_rules": "register_intrin_lowering",
+    },
+    "testing": {
+        "testing.compare": "check reference",
+        "testing.marks": "exclude_targets known_failing_targets main parametrize_targets requires_cuda "
+        "requires_gpu requires_llvm requires_opencl uses_gpu",
+        "testing.numerics": "assert_allclose check_numerical_grads",
+        "testing.fixtures": "fixture parameter parameters",
+        "testing.targets": "device_enabled enabled_targets",
+    },
+}
+
+_WRITE_OPERATORS = "Write the operators with te or topi, and call them from NumPy, CuPy or PyTorch."
+_SCHEDULE = "Schedule with te.create_schedule, or take a default from topi.generic.schedule_injective."
+_WRITE_LOOPS = "Write the loops with tir.ir_builder, inside te.extern to use them in a tensor graph."
+_RUN_THERE = "Run on the machine itself, or copy over the file that Module.export_library writes."
+# What to do instead.
+NOT_OFFERED = {
+    **dict.fromkeys(("relay", "relax", "contrib.graph_executor", "contrib.graph_runtime"), _WRITE_OPERATORS),
+    **dict.fromkeys(("autotvm", "auto_scheduler", "meta_schedule", "dlight"), _SCHEDULE),
+    **dict.fromkeys(("tir.Schedule", "tir.schedule"), _SCHEDULE),
+    **dict.fromkeys(("script", "te.hybrid", "hybrid"), _WRITE_LOOPS),
+    **dict.fromkeys(("rpc", "micro"), _RUN_THERE),
+    "te.create_prim_func": "Take the function of a schedule: lower(te.create_schedule(T.op), args)['main'].",
+    "tir.TensorIntrin": "Declare the intrinsic with te.decl_tensor_intrin, and apply it with Stage.tensorize.",
+    "contrib.tedd": "Schedule.graph() gives the stages as a networkx graph, which networkx can draw.",
+    **dict.fromkeys(
+        ("contrib.cublas", "contrib.cudnn", "contrib.mkl", "contrib.dnnl"),
+        "Call the library from a function given to register_func, through te.extern and tir.call_packed.",
+    ),
+}
+
+_ROOT = "tensorsched"
+
+
+def _relative(name: str) -> str:
+    return name.removeprefix(_ROOT).removeprefix(".")
+
+
+def _load(path: str) -> ModuleType:
+    return importlib.import_module(f"{_ROOT}.{path}")
+
+
+def _not_offered(path: str) -> str:
+    return f"tensorsched does not offer TVM's {path}. {NOT_OFFERED[path]}"
+
+
+def lazy_names(module_name: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` that give a package its submodules and its entries in the tables."""
+    namespace = _relative(module_name)
+    homes = {name: home for home, names in BORROWED.get(namespace, {}).items() for name in names.split()}
+
+    def find(name: str) -> Any:
+        path = _relative(f"{module_name}.{name}")
+        if path in NOT_OFFERED:
+            raise AttributeError(_not_offered(path))
+        if name in homes:
+            value = getattr(_load(homes[name]), name)
+        elif (
+            name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{_ROOT}.{path}")
+        ):
+            value = _load(path)
+        else:
+            raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
+        setattr(sys.modules[module_name], name, value)
+        return value
+
+    def names() -> list[str]:
+        import pkgutil
+
+        module = sys.modules[module_name]
+        made = (path.rpartition(".") for path in (*ALIASES, *BORROWED) if path)
+        files = (entry.name for entry in pkgutil.iter_modules(module.__path__))
+        return sorted(
+            {*vars(module), *homes, *files, *(name for parent, _, name in made if parent == namespace)}
+        )
+
+    return find, names
+
+
+class _Importer:
+    """Serves `import` for the paths that have no file. It is asked last."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith(f"{_ROOT}."):
+            return None
+        relative = _relative(name)
+        if relative in NOT_OFFERED:
+            # With no `name` on the error, `from tensorsched import relay` shows this message and not its own.
+            raise ModuleNotFoundError(_not_offered(relative))
+        loader: Any = self
+        return (
+            ModuleSpec(name, loader, is_package=True) if relative in ALIASES or relative in BORROWED else None
+        )
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        relative = _relative(module.__name__)
+        if relative in ALIASES:
+            sys.modules[module.__name__] = _load(ALIASES[relative])
+        else:
+            vars(module).update(zip(("__getattr__", "__dir__"), lazy_names(module.__name__), strict=True))
+
+
+sys.meta_path.append(_Importer())
