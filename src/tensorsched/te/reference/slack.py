@@ -1,0 +1,90 @@
+"""How far a right kernel may be from the reference: a running bound on the effect of rounding.
+
+A schedule may fuse a product with a sum and regroup a reduction, and maths functions are only good to a few
+ulp. Each value's slack covers that, for its own operation and all before it. None stands for no slack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorsched.te.reference.elements import APPROXIMATE, Array, apply, converted, intrinsic_name
+from tensorsched.tir.dtype import DataType
+from tensorsched.tir.expr import Add, Cast, Div, Mul, PrimExpr, Sub
+
+_MATHS_ULPS = 8  # OpenCL allows more for a few functions, but devices do better.
+
+
+def _ulp(x: Array, dtype: DataType) -> Array:
+    """The gap between floats near `x`, or up to twice that."""
+    if dtype.kind == "bfloat":
+        return 2**16 * _ulp(x, DataType("float32"))
+    info = np.finfo(dtype.scalar)
+    return np.abs(x, dtype="float64") * float(info.eps) + float(info.smallest_subnormal)
+
+
+def distance(a: Array, b: Array) -> Array:
+    """|a - b|, and 0 where that is NaN."""
+    return np.fmax(np.abs(np.subtract(a, b, dtype="float64")), 0)
+
+
+def _own_slack(node: PrimExpr, operands: list[Array], result: Array) -> Array | None:
+    if not node.dtype.is_float:
+        return None
+    name = intrinsic_name(node)
+    if name in APPROXIMATE:
+        return _ulp(result, node.dtype) * (_MATHS_ULPS if node.dtype.bits > 16 else 1)
+    if name == "fma":
+        return _ulp(result, node.dtype) + _ulp(operands[0] * operands[1], node.dtype)
+    rounds_twice = type(node) is Cast and node.dtype.bits == 16 and node.value.dtype.bits == 64
+    return _ulp(result, node.dtype) if rounds_twice or type(node) in (Add, Sub, Mul, Div) else None
+
+
+def operation_slack(
+    node: PrimExpr, operands: list[Array], slacks: Sequence[Array | None], result: Array
+) -> Array | None:
+    """The rounding of `node` itself, plus the change from moving each operand to either end of its slack."""
+    total = _own_slack(node, operands, result)
+    for position, slack in enumerate(slacks):
+        if slack is None:
+            continue
+        x, changes = operands[position], []
+        for end in (x - slack, x + slack):
+            moved = np.where(slack > 0, converted(end, node.operands[position].dtype), x)
+            changed = apply(node, [*operands[:position], moved, *operands[position + 1 :]], node.dtype)
+            changes.append(distance(changed, result))
+        change = np.maximum(*changes)
+        if change.any():
+            total = change if total is None else total + change
+    return total
+
+
+class SumSlack:
+    """The slack of a float sum whose terms may be added in any order, gathered a block of terms at a time."""
+
+    def __init__(self, start: Array) -> None:
+        self.exact = start.astype("float64")
+        self.magnitude, self.squares = np.abs(self.exact), self.exact**2
+        self.count = np.zeros(start.shape)
+
+    def add(self, terms: Array) -> None:
+        terms = terms.astype("float64")
+        self.exact = self.exact + terms.sum(axis=0)
+        self.magnitude = self.magnitude + np.abs(terms).sum(axis=0)
+        self.squares = self.squares + (terms * terms).sum(axis=0)
+        self.count = self.count + np.count_nonzero(terms, axis=0)
+
+    def total(self, result: Array, dtype: DataType) -> Array:
+        # The worst case, an ulp of the magnitude for each term, would hide a dropped term. Rounding errors
+        # add up like a random walk, and so do terms of mixed sign; both limits are some six deviations out.
+        largest_partial = np.minimum(self.magnitude, np.abs(self.exact) + 6 * np.sqrt(self.squares))
+        drift = distance(result, self.exact)  # Large where errors do not cancel, as in adding a constant.
+        return np.sqrt(self.count) * _ulp(largest_partial, dtype) + 2 * drift
+
+
+def opaque_slack(inputs: Sequence[tuple[Array, Array | None]], output: Array) -> Array | None:
+    """A guess for the output of an unknown function: somewhat less sure than the least sure input."""
+    shares = [slack.max() / np.abs(data).max() for data, slack in inputs if slack is not None and data.any()]
+    return np.full(output.shape, 8 * max(shares) * np.abs(output).max()) if shares else None
