@@ -1,0 +1,69 @@
+"""From a lowered function to source code. The late passes decide everything, and the printers write it."""
+
+from __future__ import annotations
+
+from tensorsched import abi
+from tensorsched.codegen.c_family import print_c
+from tensorsched.codegen.llvm import print_llvm
+from tensorsched.codegen.names import identifier
+from tensorsched.error import TVMError
+from tensorsched.target import BACK_ENDS, Target
+from tensorsched.tir.function import PrimFunc
+from tensorsched.transform.machine import lower_to_machine
+from tensorsched.transform.machine.unit import Function, Role, Unit
+
+
+def _option(target: Target | None, name: str) -> str:
+    value = "" if target is None else target.attrs.get(name, "")
+    return ",".join(value) if isinstance(value, list | tuple) else str(value)
+
+
+def _host_code(functions: list[Function], unit: Unit) -> abi.HostCode:
+    entry, target = functions[0], unit.target.host if unit.target.is_gpu else unit.target
+    source = (print_c if entry.language == "c" else print_llvm)(functions, unit)
+    options = (_option(target, name) for name in ("mtriple", "mcpu", "mattr"))
+    return abi.HostCode(entry.language, source, identifier(entry.name), *options)
+
+
+def _device_code(kernels: list[Function], unit: Unit) -> abi.DeviceCode | None:
+    if not unit.target.is_gpu:
+        return None
+    described = tuple(
+        abi.Kernel(
+            identifier(each.name), tuple(str(p.dtype) for p in each.parameters), each.dynamic_shared_bytes
+        )
+        for each in kernels
+    )
+    source = print_c(kernels, unit) if kernels else ""
+    return abi.DeviceCode(unit.target.kind.name, source, described, unit.target.arch)
+
+
+def _signature(unit: Unit) -> abi.Signature:
+    """The signature, with the alignment that wide accesses have come to rely on."""
+    parameters = list(unit.signature.parameters)
+    for data, position in unit.arrays.items():
+        array = parameters[position]
+        if isinstance(array, abi.ArrayParameter):
+            parameters[position] = array._replace(
+                alignment=max(array.alignment, unit.alignments.get(data, 0))
+            )
+    return unit.signature._replace(parameters=tuple(parameters))
+
+
+def generate(func: PrimFunc, target: Target) -> abi.Program:
+    """The source of a lowered function for `target`, with all that the runtime needs in order to call it."""
+    if target.kind.name not in BACK_ENDS:
+        raise TVMError(f"There is no back end for {target.kind}. Build for one of: {', '.join(BACK_ENDS)}.")
+    unit = lower_to_machine(func, target)
+    host = [function for function in unit.functions if function.role is not Role.KERNEL]
+    kernels = [function for function in unit.functions if function.role is Role.KERNEL]
+    return abi.Program(
+        unit.name,
+        target.kind.device_type,
+        _signature(unit),
+        _host_code(host, unit),
+        _device_code(kernels, unit),
+        tuple(unit.messages),
+        tuple(unit.packed_calls),
+        str(func.attrs.get("refusal") or ""),
+    )

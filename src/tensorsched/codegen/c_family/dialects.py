@@ -1,0 +1,176 @@
+"""All that differs between C, CUDA and OpenCL source. `{0}`, `{1}` ... stand for a call's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorsched.transform.machine.unit import Role
+
+_INTEGERS = [f"{kind}{bits}" for bits in (8, 16, 32, 64) for kind in ("int", "uint")]
+_OTHER_TYPES = {"bool": "bool", "float32": "float", "float64": "double", "void": "void"}
+
+
+class Dialect(NamedTuple):
+    name: str
+    types: Mapping[str, str]
+    long_suffix: str
+    restrict: str
+    unroll: str
+    headings: Mapping[Role, str]
+    # Intrinsics, `min` and `max`, and `as_<dtype>` for bits. One that is missing has no meaning here.
+    calls: Mapping[str, str]
+    # Text for the top of the file, by the word whose use calls for it.
+    helpers: Mapping[str, str]
+    spaces: Mapping[str, str] = {}  # What a pointer says about its scope.
+    storage: Mapping[str, str] = {}  # How an array is declared, by scope.
+    indices: Mapping[str, str] = {}  # By thread tag.
+    block_shape: str = ""  # A kernel's attribute, given `threads` in all, or `x`, `y` and `z`.
+    wide_copy: str = ""
+    barriers: Mapping[str, str] = {}  # By scope.
+    declares_externals: bool = False
+
+
+def _integer_types(*names: str) -> dict[str, str]:
+    return dict(zip(_INTEGERS, names, strict=True)) | _OTHER_TYPES
+
+
+def _c_helpers() -> dict[str, str]:
+    helpers = {"int64_t": "#include <stdbool.h>\n#include <stdint.h>"}
+    for name, symbol in (("min", "<"), ("max", ">")):
+        for dtype in _INTEGERS:
+            heading = f"static inline {dtype}_t {name}_{dtype}({dtype}_t a, {dtype}_t b)"
+            helpers[f"{name}_{dtype}"] = f"{heading} {{ return a {symbol} b ? a : b; }}"
+    for real, bits in (("float", "uint32"), ("double", "uint64")):
+        for name, source, target in ((real, f"{bits}_t", real), (bits, real, f"{bits}_t")):
+            union = f"union {{ {source} from; {target} to; }}"
+            helpers[f"as_{name}"] = (
+                f"static inline {target} as_{name}({source} x) {{ return ({union}){{x}}.to; }}"
+            )
+    return helpers
+
+
+C = Dialect(
+    "c",
+    _integer_types(*(f"{name}_t" for name in _INTEGERS)),
+    long_suffix="LL",
+    restrict="restrict",
+    unroll="#pragma GCC unroll {count}",
+    headings={
+        Role.ENTRY: "void",
+        Role.CALLBACK: "static void",
+        Role.INNER: "static __attribute__((noinline)) void",
+    },
+    calls={
+        **{
+            f"{name}_{dtype}": f"{name}_{dtype}({{0}}, {{1}})"
+            for name in ("min", "max")
+            for dtype in _INTEGERS
+        },
+        "as_float32": "as_float({0})",
+        "as_float64": "as_double({0})",
+        "as_uint32": "as_uint32({0})",
+        "as_uint64": "as_uint64({0})",
+        "prefetch": "__builtin_prefetch({0})",
+    },
+    helpers=_c_helpers(),
+    declares_externals=True,
+)
+
+
+def _cuda_extreme(name: str, symbol: str) -> str:
+    return f"""\
+static __device__ __forceinline__ float {name}_nan(float a, float b) {{
+#if __CUDA_ARCH__ >= 800
+  asm("{name}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return b {symbol} a || b != b ? b : a;
+#endif
+}}"""
+
+
+def _cuda_conversion(name: str, source: str, target: str, instruction: str, registers: str) -> str:
+    return f"""\
+static __device__ __forceinline__ {target} {name}({source} x) {{
+  {target} y;
+  asm("{instruction} %0, %1;" : "={registers[0]}"(y) : "{registers[1]}"(x));
+  return y;
+}}"""
+
+
+_SHARED_SCOPES = ("shared", "shared.dyn")
+_GPU_CALLS = {
+    **{name: f"{name}({{0}}, {{1}})" for name in ("min", "max")},
+    **{name: f"{name}({{0}})" for name in ("half_to_float", "float_to_half")},
+}
+
+CUDA = Dialect(
+    "cuda",
+    _integer_types(
+        *("signed char", "unsigned char", "short", "unsigned short"),
+        *("int", "unsigned", "long long", "unsigned long long"),
+    ),
+    long_suffix="LL",
+    restrict="__restrict__",
+    unroll="#pragma unroll",
+    headings={Role.KERNEL: 'extern "C" __global__ void'},
+    calls={
+        **_GPU_CALLS,
+        **{f"{name}_float32": f"{name}_nan({{0}}, {{1}})" for name in ("min", "max")},
+        "as_float32": "__uint_as_float({0})",
+        "as_float64": "__longlong_as_double({0})",
+        "as_uint32": "__float_as_uint({0})",
+        "as_uint64": "(unsigned long long)__double_as_longlong({0})",
+        "prefetch": 'asm volatile("prefetch.L2 [%0];" : : "l"({0}))',
+        "warp_shuffle": "__shfl_sync({0}, {1}, {2})",
+    },
+    helpers={
+        "min_nan": _cuda_extreme("min", "<"),
+        "max_nan": _cuda_extreme("max", ">"),
+        "half_to_float": _cuda_conversion("half_to_float", "unsigned short", "float", "cvt.f32.f16", "fh"),
+        "float_to_half": _cuda_conversion("float_to_half", "float", "unsigned short", "cvt.rn.f16.f32", "hf"),
+    },
+    storage={"shared": "__shared__ ", "shared.launch": "extern __shared__ "},
+    indices={f"{kind}Idx.{axis}": f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"},
+    block_shape="__launch_bounds__({threads})",
+    wide_copy="*({word}*)({target}) = *(const {word}*)({source})",
+    barriers={**dict.fromkeys(_SHARED_SCOPES, "__syncthreads()"), "warp": "__syncwarp()"},
+)
+
+OPENCL = Dialect(
+    "opencl",
+    _integer_types("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong"),
+    long_suffix="L",
+    restrict="restrict",
+    unroll="#pragma unroll",
+    headings={Role.KERNEL: "__kernel void"},
+    calls={
+        **_GPU_CALLS,
+        "as_float32": "as_float({0})",
+        "as_float64": "as_double({0})",
+        "as_uint32": "as_uint({0})",
+        "as_uint64": "as_ulong({0})",
+        "prefetch": "(void)({0})",
+    },
+    helpers={
+        "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
+        # These two work on devices that have no half arithmetic.
+        "half_to_float": "float half_to_float(ushort x) { return vload_half(0, (const half*)&x); }",
+        "float_to_half": (
+            "ushort float_to_half(float x) { ushort y; vstore_half_rte(x, 0, (half*)&y); return y; }"
+        ),
+    },
+    spaces={"global": "__global ", **dict.fromkeys(_SHARED_SCOPES, "__local ")},
+    storage=dict.fromkeys(_SHARED_SCOPES, "__local "),
+    indices={
+        f"{kind}Idx.{axis}": f"get_{level}_id({number})"
+        for kind, level in (("block", "group"), ("thread", "local"))
+        for number, axis in enumerate("xyz")
+    },
+    block_shape="__attribute__((reqd_work_group_size({x}, {y}, {z})))",
+    wide_copy="vstore{lanes}(vload{lanes}(0, {source}), 0, {target})",
+    barriers=dict.fromkeys((*_SHARED_SCOPES, "warp"), "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"),
+)
+
+DIALECTS = {dialect.name: dialect for dialect in (C, CUDA, OPENCL)}

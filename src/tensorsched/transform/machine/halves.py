@@ -1,0 +1,160 @@
+"""Hold float16 and bfloat16 values as their bits, compute in float32, and round after every operation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorsched.tir import maths
+from tensorsched.tir.dtype import FLOAT32, FLOAT64, DataType
+from tensorsched.tir.expr import Binary, Broadcast, Call, Cast, FloatImm, IntImm, PrimExpr, Select, Var
+from tensorsched.tir.operators import any_of, cast, const, reinterpret
+from tensorsched.tir.stmt import LetStmt, Stmt
+from tensorsched.tir.traverse import rebuilt
+from tensorsched.tir.walk import rewrite
+from tensorsched.transform.machine.rewriting import Rewriter, integer_like
+from tensorsched.transform.machine.unit import Function, Unit
+
+_REBIAS = (127 - 15) << 23  # From float16's exponent to float32's.
+_LEAST_NORMAL = 113 << 23  # 2**-14, as the bits of a float32.
+_OVERFLOW = 143 << 23  # 2**16
+_INFINITY = 255 << 23
+
+
+def _is_half(dtype: DataType) -> bool:
+    return dtype.bits == 16 and dtype.is_float
+
+
+def _unsigned(value: PrimExpr, bits: int) -> PrimExpr:
+    return cast(value, integer_like(value.dtype, bits=bits))
+
+
+def _bits(value: PrimExpr) -> PrimExpr:
+    return reinterpret(integer_like(value.dtype), value)
+
+
+def _single(bits: PrimExpr) -> PrimExpr:
+    return reinterpret(FLOAT32.with_lanes(bits.dtype.lanes), bits)
+
+
+def _shift_to_nearest_even(bits: PrimExpr, count: int) -> PrimExpr:
+    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
+
+
+def _decode_float16(half: PrimExpr) -> PrimExpr:
+    bits = _unsigned(half, 32)
+    magnitude = bits & 0x7FFF
+    subnormal = _bits(cast(magnitude, FLOAT32.with_lanes(half.dtype.lanes)) * 2.0**-24)
+    finite = Select(magnitude < 0x400, subnormal, (magnitude << 13) + _REBIAS)
+    return _single(Select(magnitude < 0x7C00, finite, magnitude << 13 | _INFINITY) | (bits >> 15) << 31)
+
+
+def _encode_float16(value: PrimExpr) -> PrimExpr:
+    magnitude = _bits(value) & 0x7FFFFFFF
+    # Floats just above 0.5 are 2**-24 apart, as subnormal halves are, so adding it does the rounding.
+    subnormal = _bits(_single(magnitude) + 0.5) & 0x7FF
+    finite = Select(magnitude < _LEAST_NORMAL, subnormal, _shift_to_nearest_even(magnitude - _REBIAS, 13))
+    beyond = Select(magnitude > _INFINITY, const(0x7E00, finite.dtype), const(0x7C00, finite.dtype))
+    return _unsigned(Select(magnitude < _OVERFLOW, finite, beyond) | (_bits(value) >> 31) << 15, 16)
+
+
+def _round_to_odd(value: PrimExpr) -> PrimExpr:
+    """A float64 as a float32 whose last bit says whether any were lost, so that it can be rounded again."""
+    nearest = cast(value, FLOAT32.with_lanes(value.dtype.lanes))
+    back = cast(nearest, value.dtype)
+    truncated = _bits(nearest) - _unsigned(maths.abs(back) > maths.abs(value), 32)
+    return _single(truncated | _unsigned(back != value, 32))
+
+
+def _constant_bits(constant: FloatImm) -> PrimExpr:
+    if constant.dtype.kind == "bfloat":
+        return IntImm("uint16", np.float32(constant.value).view(np.uint32) >> 16)
+    return IntImm("uint16", np.float16(constant.value).view(np.uint16))
+
+
+class _Halves:
+    def __init__(self, has_instructions: bool) -> None:
+        self.has_instructions = has_instructions
+        self.variables: dict[Var, Var] = {}
+
+    def variable(self, variable: Var) -> Var:
+        if not _is_half(variable.dtype):
+            return variable
+        return self.variables.setdefault(variable, Var(variable.name, integer_like(variable.dtype)))
+
+    def widen(self, original: Any, bits: Any) -> PrimExpr:
+        """The value of an operand, in float32 if it was a half."""
+        if not _is_half(original.dtype):
+            return bits
+        single = FLOAT32.with_lanes(bits.dtype.lanes)
+        if type(original) is FloatImm:
+            return FloatImm(FLOAT32, original.value)
+        if type(original) is Broadcast:
+            return Broadcast(self.widen(original.value, bits.value), original.lanes)
+        if original.dtype.kind == "bfloat":
+            return _single(_unsigned(bits, 32) << 16)
+        return Call(single, "tir.half_to_float", [bits]) if self.has_instructions else _decode_float16(bits)
+
+    def narrow(self, value: PrimExpr, dtype: DataType) -> PrimExpr:
+        """`value` as `dtype`, or as its bits if that is a half."""
+        if not _is_half(dtype):
+            return cast(value, dtype)
+        lanes = dtype.lanes
+        # An integer that float32 would round is past the range of float16, but not of bfloat16.
+        if value.dtype.scalar is FLOAT64 or (
+            dtype.kind == "bfloat" and value.dtype.is_integer and value.dtype.bits > 16
+        ):
+            value = _round_to_odd(cast(value, FLOAT64.with_lanes(lanes)))
+        value = cast(value, FLOAT32.with_lanes(lanes))
+        if dtype.kind == "bfloat":
+            quiet = _bits(value) >> 16 | 0x40
+            return _unsigned(Select(maths.isnan(value), quiet, _shift_to_nearest_even(_bits(value), 16)), 16)
+        if self.has_instructions:
+            return Call(integer_like(dtype), "tir.float_to_half", [value])
+        return _encode_float16(value)
+
+    def next_after(self, node: Call, operands: list[PrimExpr]) -> PrimExpr:
+        """The next half is one step in the bits, where the next float32 would round back."""
+        x, y = map(self.widen, node.args, operands)
+        bits, goal = operands
+        one = const(1, bits.dtype)
+        step = Select((x < y).equal(x > 0), bits + one, bits - one)
+        moved = Select(x.equal(0), goal & 0x8000 | 1, step)
+        return Select(maths.isnan(x), bits, Select(any_of(maths.isnan(y), x.equal(y)), goal, moved))
+
+    def lower(self, node: Any, operands: list[PrimExpr]) -> PrimExpr:
+        if not _is_half(node.dtype) and not any(_is_half(operand.dtype) for operand in node.operands):
+            return rebuilt(node, operands)
+        if isinstance(node, Var):
+            return self.variable(node)
+        if type(node) is FloatImm:
+            return _constant_bits(node)
+        if type(node) is Cast:
+            return self.narrow(self.widen(node.value, operands[0]), node.dtype)
+        if isinstance(node, Binary):
+            return self.narrow(type(node)(*map(self.widen, node.operands, operands)), node.dtype)
+        if type(node) is not Call:
+            return node.with_operands(operands)
+        dtype = integer_like(node.dtype) if _is_half(node.dtype) else node.dtype
+        if node.op.name == "tir.reinterpret":
+            return reinterpret(dtype, operands[0])
+        if node.op.name == "tir.nextafter":
+            return self.next_after(node, operands)
+        if not node.op.get_attr("TVectorizable"):
+            return Call(dtype, node.op, operands)
+        widened = list(map(self.widen, node.args, operands))
+        return self.narrow(Call(widened[0].dtype, node.op, widened), node.dtype)
+
+
+def lower_halves(function: Function, unit: Unit) -> Function:
+    halves = _Halves(has_instructions=function.language != "c")
+    rewriter = Rewriter(halves.lower)
+
+    def let(stmt: LetStmt) -> Stmt:
+        return stmt.replace(var=halves.variable(stmt.var), value=rewriter(stmt.value))
+
+    return function._replace(
+        parameters=tuple(map(halves.variable, function.parameters)),
+        body=rewrite(function.body, {LetStmt: let, Stmt: rewriter.statement}),
+    )

@@ -1,0 +1,81 @@
+"""Make a kernel of each outermost chain of thread scopes, and leave its launch in the host code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorsched import abi
+from tensorsched.arith import Facts
+from tensorsched.error import TVMError, located
+from tensorsched.tir.axis import BLOCK_TAGS, THREAD_TAGS
+from tensorsched.tir.dtype import FLOAT32, INT32
+from tensorsched.tir.expr import PrimExpr, Var, is_call
+from tensorsched.tir.stmt import AssertStmt, Evaluate, LetStmt, Stmt, is_thread_scope
+from tensorsched.tir.traverse import Task, run
+from tensorsched.tir.walk import free_variables, statements, written_memory
+from tensorsched.transform.machine.unit import Function, Role, Thread, Unit
+from tensorsched.transform.machine.words import CONTEXT, service, word_at, word_pointer, words
+
+
+def _passable(variable: Var) -> Var:
+    """A parameter that can carry `variable`. Kernels take neither bools nor halves."""
+    if variable.dtype.is_bool:
+        return Var(variable.name, INT32)
+    return Var(variable.name, FLOAT32) if variable.dtype.is_float and variable.dtype.bits < 32 else variable
+
+
+def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
+    if not unit.target.is_gpu:
+        message = (
+            f"{body.node} is bound to {body.node.thread_tag}, but the target {unit.target.kind} has no GPU "
+            "threads. Use parallel instead of bind, or build for cuda or opencl."
+        )
+        raise TVMError(located(message, body.span))
+    threads = {}
+    while is_thread_scope(body):
+        threads[body.node.thread_tag] = Thread(body.node.var, body.value)
+        facts, body = facts.inside(body)[0], body.body
+    indices = {thread.variable for thread in threads.values()}
+    used = [variable for variable in free_variables(body) if variable not in indices]
+    if CONTEXT in set(used):
+        raise TVMError("A kernel cannot call a Python function. Move call_packed outside the thread axes.")
+    arguments: list[PrimExpr] = list(used)
+    parameters = [_passable(variable) for variable in used]
+    written = written_memory(body)
+    for variable, parameter in zip(used, parameters, strict=True):
+        if parameter is not variable:
+            body = LetStmt(variable, parameter.astype(variable.dtype), body)
+    read_only = frozenset(each for each in used if each in unit.unaliased and each not in written)
+    waits = any(
+        type(stmt) is Evaluate and is_call(stmt.value, "tir.tvm_storage_sync") for stmt in statements(body)
+    )
+    status = None
+    if any(type(stmt) is AssertStmt for stmt in statements(body)):
+        parameters.append(word_pointer("status"))
+        arguments.append(word_at(CONTEXT, abi.Context.DEVICE_STATUS))
+        status = word_at(parameters[-1], 0)
+
+    name, language = unit.new_name("kernel"), unit.target.kind.name
+    unit.functions.append(
+        Function(
+            name, Role.KERNEL, language, tuple(parameters), body, facts, status, threads, read_only, waits
+        )
+    )
+    unit.kernels.append(name)
+    shape = [threads[tag].extent if tag in threads else 1 for tag in (*BLOCK_TAGS, *THREAD_TAGS)]
+    return Evaluate(service(abi.Context.LAUNCH, len(unit.kernels) - 1, words([*shape, *arguments])))
+
+
+def outline_kernels(function: Function, unit: Unit) -> Function:
+    if not any(map(is_thread_scope, statements(function.body))):
+        return function
+
+    def visit(stmt: Stmt, facts: Facts) -> Task[Stmt]:
+        if is_thread_scope(stmt):
+            return _launch(stmt, facts, unit)
+        children = []
+        for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
+            children.append((yield visit(child, inner)))
+        return stmt.with_children(children)
+
+    return function._replace(body=run(visit(function.body, function.facts)))

@@ -1,0 +1,83 @@
+"""What the late passes work on: the functions that one PrimFunc becomes, and what they learn on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import NamedTuple
+
+from tensorsched import abi
+from tensorsched.arith import Facts
+from tensorsched.target import Target
+from tensorsched.tir.expr import BufferLoad, PrimExpr, Var
+from tensorsched.tir.intrinsic import CallEffectKind, register_op_attr
+from tensorsched.tir.stmt import Stmt
+
+# The intrinsics that only late passes make.
+_PURE = (
+    "element_address",  # (data, index, name of the elements' dtype)
+    "half_to_float",  # (uint16): the float16 with these bits, as a float32.
+    "float_to_half",  # (float32): the bits of the nearest float16.
+)
+_OPAQUE = (
+    "call_function",  # (name, ...) of another function of the unit.
+    "words",  # (int64...): the address of a temporary array of them.
+    "copy_lanes",  # (element_address to, element_address from, count): one wide load and store on a GPU.
+)
+for _name in (*_PURE, *_OPAQUE):
+    _effect = CallEffectKind.Pure if _name in _PURE else CallEffectKind.Opaque
+    register_op_attr(f"tir.{_name}", "TCallEffectKind", _effect)
+    register_op_attr(f"tir.{_name}", "TVectorizable", "half" in _name)
+
+
+class Role(Enum):
+    ENTRY = "entry"  # The runtime calls it by name.
+    CALLBACK = "callback"  # The runtime calls it by address.
+    INNER = "inner"  # Only generated code calls it.
+    KERNEL = "kernel"
+
+
+class Thread(NamedTuple):
+    """A block or thread axis of a kernel."""
+
+    variable: Var
+    extent: PrimExpr
+
+
+class Function(NamedTuple):
+    name: str
+    role: Role
+    language: str  # "llvm", "c", "cuda" or "opencl"
+    parameters: tuple[Var, ...]
+    body: Stmt
+    facts: Facts  # What holds on entry.
+    status: BufferLoad | None = None  # Where a failed assertion stores its number.
+    threads: Mapping[str, Thread] = {}  # By tag.
+    read_only: frozenset[Var] = frozenset()
+    has_barrier: bool = False
+    dynamic_shared_bytes: int = 0
+
+
+class Unit:
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self.functions: list[Function] = []  # Callers come first.
+        self.kernels: list[str] = []  # Their names, in the order of their numbers.
+        self.signature = abi.Signature((), 0)
+        self.messages: dict[str, int] = {}  # With their numbers.
+        self.packed_calls: dict[abi.PackedCall, int] = {}
+        self.imports: dict[str, dict[str, None]] = {"pragma_import_c": {}, "pragma_import_llvm": {}}
+        self.externals: set[str] = set()  # The names of the functions that the user's code calls.
+        self.arrays: dict[Var, int] = {}  # The position of each array argument, by its data variable.
+        self.alignments: dict[Var, int] = {}  # In bytes, where it is more than an element's.
+        self.unaliased: set[Var] = set()  # Pointers to memory that no other pointer reaches.
+        self._name_counts: dict[str, int] = {}
+
+    def is_sole_pointer(self, parameter: Var, function: Function) -> bool:
+        """Whether only `parameter` reaches its memory. Across a barrier, other threads' writes do too."""
+        return parameter in (function.read_only if function.has_barrier else self.unaliased)
+
+    def new_name(self, kind: str) -> str:
+        """A name for another function: `f_kernel`, then `f_kernel_1`."""
+        count = self._name_counts[kind] = self._name_counts.get(kind, -1) + 1
+        return f"{self.name}_{kind}" + (f"_{count}" if count else "")
