@@ -23,7 +23,7 @@ class Platform(NamedTuple):
     name: str
     title: str
     package: str
-    extra: str
+    remedy: str
 
     @property
     def installed(self) -> bool:
@@ -35,15 +35,20 @@ class Platform(NamedTuple):
         return importlib.import_module(f"tensorsched.runtime.{self.name}_device")
 
     def missing(self, what: str) -> TVMError:
-        return TVMError(
-            f"Running {self.title} code needs {what}. Install the Python side from the tensorsched checkout "
-            f'with: pip install ".[{self.extra}]"'
-        )
+        return TVMError(f"Running {self.title} code needs {what}. {self.remedy}")
 
 
 PLATFORMS = {
-    abi.CUDA: Platform("cuda", "CUDA", "cupy", "cuda13"),
-    abi.OPENCL: Platform("opencl", "OpenCL", "pyopencl", "opencl"),
+    abi.CUDA: Platform(
+        "cuda",
+        "CUDA",
+        "cupy",
+        'Install the driver from NVIDIA, and the rest from the tensorsched checkout: pip install ".[cuda13]" '
+        '(or ".[cuda12]").',
+    ),
+    abi.OPENCL: Platform(
+        "opencl", "OpenCL", "pyopencl", 'Install it from the tensorsched checkout: pip install ".[opencl]".'
+    ),
 }
 
 
@@ -66,8 +71,8 @@ class Kernels:
         self.type_key = self.code.language
         self.binaries: dict[str, bytes] = {}  # By architecture.
 
-    def compile_ahead(self) -> None:
-        """Do whatever compiling needs no device. OpenCL has none to do."""
+    def compile_ahead(self, required: bool = False) -> None:
+        """Do whatever compiling needs no device, if the compiler is installed. OpenCL has none to do."""
 
     def get_source(self, fmt: str = "") -> str:
         if fmt not in ("", "cl", "cu", self.type_key):
@@ -112,6 +117,13 @@ class Gpu(ABC):
     @abstractmethod
     def _load(self, kernels: Any) -> tuple[Site, Callable[[], object]]: ...
 
+    def check_shared_memory(self, kernel: abi.Kernel, size: int) -> None:
+        if size > (limit := self.properties.max_shared_memory_per_block):
+            raise TVMError(
+                f"The kernel {kernel.symbol} needs {size} bytes of shared memory, but "
+                f"{self.properties.device_name} gives a block {limit}. Use smaller tiles."
+            )
+
     def load(self, kernels: Kernels) -> Resident:
         site, unload = self._load(kernels)
         resident = Resident(site, kernels.program, weakref.ref(kernels), unload)
@@ -121,9 +133,10 @@ class Gpu(ABC):
 
     def synchronize(self) -> None:
         """Wait for the device, and raise the first error that a kernel has reported."""
-        self._settle()
-        for resident in list(self._residents):
-            self.raise_reported(resident)
+        with self._lock:  # Or another thread might unload a status that is being read.
+            self._settle()
+            for resident in self._residents:
+                self.raise_reported(resident)
 
     def raise_reported(self, resident: Resident) -> None:
         if status := resident.site.status[0]:
@@ -143,7 +156,7 @@ class Gpu(ABC):
             self.wait()
             for resident in abandoned:
                 if not resident.site.status[0]:
-                    self._residents.remove(resident)
+                    self._residents = [each for each in self._residents if each is not resident]
                     resident.unload()
 
 

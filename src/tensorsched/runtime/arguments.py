@@ -6,7 +6,6 @@ import ctypes
 import numbers
 import operator
 import struct
-import sys
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,6 @@ import numpy as np
 from tensorsched import abi
 from tensorsched.error import TVMError
 from tensorsched.runtime import dlpack
-from tensorsched.runtime.accelerator import PLATFORMS
 from tensorsched.runtime.native.foreign import Tensor
 from tensorsched.runtime.native.records import Allowed, Parameter
 from tensorsched.runtime.native.words import words_of
@@ -34,6 +32,12 @@ def symbols_of(signature: abi.Signature) -> list[abi.Symbol]:
     return [by_slot[slot] for slot in sorted(by_slot)]
 
 
+def passed_shape(array: abi.ArrayParameter) -> tuple[int | abi.Symbol, ...]:
+    """The shape of the argument, in which the lanes of a vector dtype are a last axis."""
+    lanes = DataType(array.dtype).lanes
+    return (*array.shape, lanes) if lanes > 1 else tuple(array.shape)
+
+
 def _allowed(size: int | abi.Symbol) -> dict[str, int]:
     if not isinstance(size, abi.Symbol):
         return {"least": size, "most": size, "slot": -1}
@@ -47,16 +51,19 @@ def _row(parameter: abi.ArrayParameter | abi.ScalarParameter, position: int) -> 
     if isinstance(parameter, abi.ScalarParameter):
         itself = abi.Symbol(parameter.name, position, dtype)
         return {"is_float": dtype.is_float, "allowed": Allowed.new(**_allowed(itself))}
-    in_numpy = numpy_dtype(dtype)
+    in_numpy, whole = numpy_dtype(dtype), DataType(parameter.dtype)
+    strides = [{**_allowed(step), "unit": whole.bytes} for step in parameter.strides or ()]
+    if strides and whole.lanes > 1:
+        strides.append({**_allowed(1), "unit": dtype.bytes})
     return {
         "is_array": True,
         "dtype": dlpack.pack_dtype(dtype),
         "other_dtype": dlpack.pack_dtype(DataType(in_numpy)),
         "numpy_kind": ord(in_numpy.kind),
         "item_bytes": dtype.bytes,
-        "rank": len(parameter.shape),
-        "shape": Allowed.of([_allowed(extent) for extent in parameter.shape]),
-        "strides": Allowed.of([_allowed(step) for step in parameter.strides]) if parameter.strides else 0,
+        "rank": len(passed_shape(parameter)),
+        "shape": Allowed.of([_allowed(extent) for extent in passed_shape(parameter)]),
+        "strides": Allowed.of(strides) if strides else 0,
         "broadcast": parameter.broadcast,
         "alignment": max(parameter.alignment, 1),
         "written": parameter.written,
@@ -93,10 +100,7 @@ def _borrow(argument: Any) -> dlpack.Loan | None:
         return argument._content
     if isinstance(argument, np.ndarray) and argument.dtype.name == "bfloat16":
         argument = argument.view(np.uint16)
-    opencl_arrays = sys.modules.get("pyopencl.array")
     try:
-        if opencl_arrays is not None and isinstance(argument, opencl_arrays.Array):
-            return PLATFORMS[abi.OPENCL].module.borrow(argument)
         return dlpack.borrow(argument) if hasattr(type(argument), "__dlpack__") else None
     except TVMError as error:
         raise TVMError(f"cannot be used. {error}") from None

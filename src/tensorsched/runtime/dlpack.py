@@ -86,12 +86,13 @@ def _open(capsule: Any) -> tuple[int, int]:
     return header + Versioned.SIZE, header.flags & foreign.DLPACK_READ_ONLY
 
 
-def _capsule_of(array: Any) -> Any:
+def _capsule_of(array: Any, stream: int = _DEFAULT_STREAM) -> Any:
+    """A GPU array's library makes `stream` wait for the work that writes the array."""
     if getattr(array, "requires_grad", False):
         array = array.detach()
     try:
         on_gpu = array.__dlpack_device__()[0] in (abi.CUDA, foreign.CUDA_MANAGED)
-        ordering = {"stream": _DEFAULT_STREAM} if on_gpu else {}
+        ordering = {"stream": stream} if on_gpu else {}
         try:
             return array.__dlpack__(max_version=_VERSION, copy=False, **ordering)
         except TypeError:  # The protocol's way of saying that the producer predates version 1.
@@ -102,11 +103,14 @@ def _capsule_of(array: Any) -> Any:
 
 def borrow(array: Any) -> Loan:
     """Describe `array` for the length of one call. The capsule stays unused, and so cleans up by itself."""
-    cupy = sys.modules.get("cupy")
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if cupy is not None and isinstance(array, cupy.ndarray):
         capsule = array.__dlpack__(stream=_NO_ORDERING)
         stream = cupy.cuda.get_current_stream(array.data.device_id).ptr
         return _pointer_in(capsule, _PLAIN), False, stream, capsule
+    if torch is not None and isinstance(array, torch.Tensor) and array.is_cuda:  # Before it had C functions.
+        capsule = _capsule_of(array, _NO_ORDERING)
+        return *_open(capsule), torch.cuda.current_stream(array.device).cuda_stream, capsule
     capsule = _capsule_of(array)
     return *_open(capsule), 0, capsule
 
@@ -123,7 +127,7 @@ class Taken:
         _rename(capsule, _USED[name])
         if managed.deleter:
             deleter = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(managed.deleter)
-            weakref.finalize(self, deleter, managed).atexit = False  # type: ignore[misc]
+            weakref.finalize(self, deleter, managed).atexit = False
 
 
 class _Carrier(np.ndarray):

@@ -40,7 +40,12 @@ class Function:
         self.program, self.kernels = program, kernels
         self.call = _refusing(refusal) if refusal else Caller(program, address, code, kernels).builtin()
 
+    def require_source(self) -> None:
+        if not self.program.host.source:
+            raise TVMError(f"{self.program.name} was loaded from a library, which keeps no host source.")
+
     def get_source(self, fmt: str = "") -> str:
+        self.require_source()
         host = self.program.host
         forms = ("c",) if host.language == "c" else ("ll", "asm", "s")
         if fmt and fmt not in forms:

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,29 +22,32 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-@contextlib.contextmanager
-def parsed(source: str, machine: Any) -> Iterator[Any]:
-    """`source` as an LLVM module. It has its own context, as a context keeps every constant it has seen."""
+def _parse(source: str, machine: Any, context: Any) -> Any:
     header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    with lock, binding.create_context() as context:
-        try:
-            module = binding.parse_assembly(header + source, context)
-        except RuntimeError as error:
-            raise InternalError(
-                f"This is a bug in tensorsched: its LLVM IR does not parse. {error}"
-            ) from None
-        with module:
+    try:
+        return binding.parse_assembly(header + source, context)
+    except RuntimeError as error:
+        raise InternalError(f"This is a bug in tensorsched: its LLVM IR does not parse. {error}") from None
+
+
+@contextlib.contextmanager
+def parsed(machine: Any, source: str, *others: str) -> Iterator[Any]:
+    """The sources as one LLVM module. It has its own context, as a context keeps every constant it sees."""
+    with lock, binding.create_context() as context, _parse(source, machine, context) as module:
+        for other in others:
             try:
-                module.verify()
+                module.link_in(_parse(other, machine, context))
             except RuntimeError as error:
-                raise InternalError(
-                    f"This is a bug in tensorsched: its LLVM IR is invalid. {error}"
-                ) from None
-            yield module
+                raise TVMError(f"The functions cannot share an object file: {error}") from None
+        try:
+            module.verify()
+        except RuntimeError as error:
+            raise InternalError(f"This is a bug in tensorsched: its LLVM IR is invalid. {error}") from None
+        yield module
 
 
 def optimise(module: Any, machine: Any, thorough: bool = True) -> None:
-    """Run LLVM's -O3 pipeline, or only move variables into registers."""
+    """Run LLVM's -O3 pipeline, or only move variables into registers and inline what asks for it."""
     options = binding.create_pipeline_tuning_options(3 if thorough else 0)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = thorough
     builder = binding.create_pass_builder(machine, options)
@@ -53,6 +57,7 @@ def optimise(module: Any, machine: Any, thorough: bool = True) -> None:
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
+        passes.add_always_inliner_pass()
     passes.run(module, builder)
     # A pass manager's own `close` frees nothing: it inherits an empty `_dispose` ahead of this one.
     NewPassManager._dispose(passes)
@@ -77,17 +82,19 @@ class Loaded:
             library.import_symbol(name, address)
         with lock:
             # JITLink maps all sections together, so they stay within reach of 32-bit offsets.
-            self._linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+            linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
             try:
-                tracker = library.link(self._linker, "code")
+                tracker = library.link(linker, "code")
             except RuntimeError as error:
                 raise TVMError(f"The code cannot be linked: {error}") from None
         self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
-        self._tracker = tracker
+        weakref.finalize(self, _unload, tracker, linker).atexit = False
 
-    def __del__(self) -> None:
-        # The tracker refers to the linker, so it must go first.
-        self.__dict__.pop("_tracker", None)
+
+def _unload(tracker: Any, linker: Any) -> None:
+    with lock:
+        tracker.close()  # It refers to the linker, so it must go first.
+        linker.close()
 
 
 class Compiled:
@@ -100,8 +107,8 @@ class Compiled:
             self.refusal = why_not_runnable(self.processor)
 
     @contextlib.contextmanager
-    def _optimised(self) -> Iterator[tuple[Any, Any]]:
-        with lock, self.processor.machine(3) as machine, parsed(self.source, machine) as module:
+    def _optimised(self, *others: str) -> Iterator[tuple[Any, Any]]:
+        with lock, self.processor.machine(3) as machine, parsed(machine, self.source, *others) as module:
             optimise(module, machine)
             yield module, machine
 
@@ -113,9 +120,9 @@ class Compiled:
         with self._optimised() as (module, machine):
             return str(machine.emit_assembly(module))
 
-    @property
-    def object_code(self) -> bytes:
-        with self._optimised() as (module, machine):
+    def object_code(self, *others: str) -> bytes:
+        """One object file of this and any other modules of IR."""
+        with self._optimised(*others) as (module, machine):
             return bytes(machine.emit_object(module))
 
     def load(self, *symbols: str) -> Loaded:

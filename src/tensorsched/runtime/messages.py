@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tensorsched import abi
 from tensorsched.runtime import dlpack
 from tensorsched.runtime.accelerator import PLATFORMS
-from tensorsched.runtime.arguments import symbols_of
+from tensorsched.runtime.arguments import passed_shape, symbols_of
 from tensorsched.runtime.devices import Device
-from tensorsched.runtime.native.records import Call, Failure, Refusal
+from tensorsched.runtime.native.records import THREADS, Call, Failure, Refusal
 from tensorsched.tir.dtype import DataType
 
 _LAUNCH_SIZES = [f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"]
@@ -26,7 +26,7 @@ def wrong_count(program: abi.Program, count: int) -> str:
     return f"{program.name} takes {takes}, but was given {count}."
 
 
-def _sizes(sizes: Sequence[int | abi.Symbol]) -> str:
+def sizes_text(sizes: Sequence[int | abi.Symbol]) -> str:
     texts = [size.name if isinstance(size, abi.Symbol) else str(size) for size in sizes]
     return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"
 
@@ -55,7 +55,7 @@ def refused(program: abi.Program, call: Call, refusal: Refusal) -> str:
 
 def _array_complaint(program: abi.Program, array: abi.ArrayParameter, call: Call, refusal: Refusal) -> str:
     view, axis = call.views.at(call.position), call.subject
-    shape = view.shape.read(view.rank)
+    shape, expected = view.shape.read(view.rank), passed_shape(array)
     match refusal:
         case Refusal.DEVICE:
             given = Device(view.device_type, view.device_id)
@@ -69,19 +69,19 @@ def _array_complaint(program: abi.Program, array: abi.ArrayParameter, call: Call
         case Refusal.DTYPE:
             return f"must have dtype {array.dtype}, but has {dlpack.dtype_name(view.dtype)}."
         case Refusal.RANK:
-            return f"must have rank {len(array.shape)}, shape {_sizes(array.shape)}, but has shape {shape}."
+            return f"must have rank {len(expected)}, shape {sizes_text(expected)}, but has shape {shape}."
         case Refusal.EXTENT:
-            condition = _why_not(program, call, array.shape[axis])
-            return f"must have shape {_sizes(array.shape)}{condition}, but has shape {shape}."
+            condition = _why_not(program, call, expected[axis])
+            return f"must have shape {sizes_text(expected)}{condition}, but has shape {shape}."
         case Refusal.STRIDE:
             found = f"its stride on axis {axis} is {call.value / DataType(array.dtype).scalar.bytes:.15g}"
-            if not array.strides:
+            if not array.strides or axis == len(array.shape):
                 return (
                     f"must be contiguous and row-major, but with shape {shape} {found}. Pass a contiguous "
                     "copy, or declare its strides with decl_buffer."
                 )
             condition = _why_not(program, call, array.strides[axis])
-            return f"must have strides {_sizes(array.strides)}{condition}, but {found}."
+            return f"must have strides {sizes_text(array.strides)}{condition}, but {found}."
         case Refusal.REPEATS:
             return f"is written, but its elements along axis {axis} share memory (the stride is 0)."
         case Refusal.NO_DATA:
@@ -108,6 +108,11 @@ def failed(program: abi.Program, call: Call) -> str:
         case Failure.DEVICE_MEMORY:
             reason = f": {explain(value)}" if value else ""
             message = f"{program.name} cannot allocate {subject} bytes of scratch memory on {place}{reason}."
+        case Failure.LAUNCH_SHAPE if subject == THREADS:
+            message = (
+                f"{program.name} cannot launch a kernel: a block has {value} threads, more than {place} "
+                "allows for it. Bind smaller extents to threadIdx."
+            )
         case Failure.LAUNCH_SHAPE:
             message = (
                 f"{program.name} cannot launch a kernel: {_LAUNCH_SIZES[subject]} has extent {value}, more "

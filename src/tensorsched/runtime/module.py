@@ -2,36 +2,49 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tensorsched import abi
 from tensorsched.error import TVMError
 from tensorsched.runtime import devices, timing
 from tensorsched.runtime.function import Function, compile_function
+from tensorsched.runtime.native import foreign
+from tensorsched.runtime.native.words import Words
 
 
-class Module:
+class Module(functools.partial[None]):
     """Built functions. Calling the module calls the first, and `module[name]` gives any of them."""
 
-    # As a slot, `__call__` is looked up on the instance, so a call goes straight to that instance's builtin.
-    __slots__ = ("__call__", "__dict__", "__weakref__")
-    __call__: Callable[..., None]
+    # Its base class hands a call's arguments straight to the first function's builtin, with no Python frame.
 
-    def __init__(self, programs: Sequence[abi.Program | Function]) -> None:
-        self._functions = [
-            each if isinstance(each, Function) else compile_function(each) for each in programs
-        ]
-        names = [function.program.name for function in self._functions]
+    _functions: list[Function]
+
+    def __new__(cls, programs: Sequence[abi.Program | Function]) -> Module:
+        functions = [each if isinstance(each, Function) else compile_function(each) for each in programs]
+        names = [function.program.name for function in functions]
         if not names or len(set(names)) < len(names):
             raise TVMError(f"A module needs one or more functions with different names, but has {names}.")
-        self.entry_name = names[0]
-        self.entry_func = self.__call__ = self._functions[0].call
-        self.type_key = self._functions[0].program.host.language
+        module = super().__new__(cls, functions[0].call)
+        module._functions = functions
+        return module
+
+    def __init__(self, programs: Sequence[abi.Program | Function]) -> None:
+        first = self._functions[0]
+        self.entry_name, self.entry_func = first.program.name, first.call
+        self.type_key = first.program.host.language
         # The device code of each function, and then the modules given to `import_module`.
         self.imported_modules: list[Any] = [each.kernels for each in self._functions if each.kernels]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Module:
+        return self  # As a class's attribute it is not a method, whatever its base would be.
+
+    def __reduce__(self) -> NoReturn:
+        raise TVMError("A module cannot be pickled or copied. Use export_library and load_module.")
 
     def __repr__(self) -> str:
         return f"Module({self.type_key}: {', '.join(each.program.name for each in self._functions)})"
@@ -87,14 +100,18 @@ class Module:
     def export_library(
         self, file_name: str | os.PathLike[str], *, cc: str | None = None, options: Sequence[str] = ()
     ) -> None:
-        """Write a shared library and, beside it, a C header. `cc` names the linker, which is given `options`."""
+        """Write a shared library and, beside it, a C header. `cc` is the linker, and is given `options`."""
         from tensorsched.runtime import export
 
         export.write_library(self._with_imports(), Path(file_name), cc, options)
 
 
+if sys.version_info < (3, 12):  # Later subclasses inherit the calling convention that builds no tuple.
+    Words(id(Module))[foreign.TYPE_FLAGS_WORD] |= foreign.HAS_VECTORCALL
+
+
 def load_module(path: str | os.PathLike[str]) -> Module:
-    """Load a library that `export_library` wrote, or that was linked from saved object files.
+    """Load a library that `export_library` wrote, one linked from saved object files, or such a file.
 
     A library is machine code: load only those that you would run.
     """

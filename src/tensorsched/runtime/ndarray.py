@@ -19,10 +19,8 @@ from tensorsched.runtime.native.foreign import Tensor
 from tensorsched.runtime.native.words import words_of
 from tensorsched.tir.dtype import DataType
 
-__all__ = [
-    *("Device", "NDArray", "array", "empty", "from_dlpack"),
-    *("cl", "context", "cpu", "cuda", "device", "gpu", "opencl"),
-]
+__all__ = ["Device", "NDArray", "array", "empty", "from_dlpack"]
+__all__ += ["cl", "context", "cpu", "cuda", "device", "gpu", "opencl"]
 
 _ALIGNMENT = 256  # As on a GPU.
 _HOST = cpu()

@@ -35,6 +35,11 @@ class Processor(NamedTuple):
     def architecture(self) -> str:
         return str(binding.get_triple_parts(self.triple).Arch)
 
+    @property
+    def has_runtime(self) -> bool:
+        """Whether the runtime's native code, which is written for 64-bit Linux, suits it."""
+        return "64" in self.architecture and binding.get_triple_parts(self.triple).OS == "linux"
+
     def machine(self, level: int) -> Any:
         """A new LLVM target machine that makes position-independent code."""
         # LLVM tunes Intel cores for 256-bit vectors, but long arithmetic loops are faster at full width.
@@ -85,29 +90,51 @@ def _try_out(processor: Processor) -> None:
         )
 
 
+class Needs(NamedTuple):
+    """What code asks of the machine that runs it."""
+
+    triple: str
+    features: tuple[str, ...]
+
+
+def _features_here(signs: str) -> list[str]:
+    """Of the extensions that LLVM uses unasked, those that this CPU has ("+"), lacks ("-"), or both."""
+    features = this_processor().features.split(",")
+    return [name[1:] for name in features if name[1:].startswith(_USED_UNASKED) and name[0] in signs]
+
+
+def needs_of(processor: Processor, signs: str = "+-") -> Needs:
+    if processor == this_processor():
+        features = _features_here("+")
+    elif processor.architecture == this_processor().architecture:
+        features = _features_among(processor, _features_here(signs))
+    else:
+        features = [name[1:] for name in processor.features.split(",") if name.startswith("+")]
+    return Needs(processor.triple, tuple(features))
+
+
+def why_unmet(needs: Needs) -> str:
+    """What is said of code that this machine cannot run, or nothing if it can."""
+    theirs, ours = (binding.get_triple_parts(each) for each in (needs.triple, this_processor().triple))
+    if theirs.Arch != ours.Arch or theirs.OS not in (ours.OS, "unknown"):
+        return f"is for {needs.triple}, but this machine is {this_processor().triple}"
+    missing = [name for name in _features_here("-") if name in needs.features]
+    return f"uses {', '.join(missing)}, which this CPU lacks" if missing else ""
+
+
 @functools.cache
 def why_not_runnable(processor: Processor) -> str:
     """Why this machine cannot run `processor`'s code, or nothing if it can."""
-    here = this_processor()
-    if processor == here:
-        return ""
-    systems = [binding.get_triple_parts(each.triple).OS for each in (processor, here)]
-    if processor.architecture != here.architecture or systems[0] not in (systems[1], "unknown"):
-        reason = f"is for {processor.triple}, but this machine is {here.triple}"
-    elif missing := _missing_features(processor):
-        reason = f"uses {', '.join(missing)}, which this CPU lacks"
-    else:
+    if processor == this_processor() or not (reason := why_unmet(needs_of(processor, "-"))):
         return ""
     return f"This code {reason}. Save it for another machine, or build for plain 'llvm' to run it here."
 
 
-def _missing_features(processor: Processor) -> list[str]:
+def _features_among(processor: Processor, names: list[str]) -> list[str]:
     """LLVM does not list a CPU's features, but it inlines only into a caller that has all the callee's."""
-    absent = [name[1:] for name in this_processor().features.split(",") if name.startswith("-")]
-    absent = [name for name in absent if name.startswith(_USED_UNASKED)]
     # The call keeps the inliner from waiving the rule, as it does for trivial functions.
     lines = ['define void @callee() { call void asm sideeffect "", ""()\n ret void }']
-    for name in absent:
+    for name in names:
         features = ",".join(filter(None, (processor.features, f"-{name}")))
         attributes = f'"target-cpu"="{processor.cpu}" "target-features"="{features}"'
         lines.append(f'define void @"{name}"() {attributes} {{ call void @callee()\n ret void }}')
@@ -116,4 +143,4 @@ def _missing_features(processor: Processor) -> list[str]:
         module.triple = processor.triple
         builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2))
         builder.getModulePassManager().run(module, builder)
-        return [name for name in absent if "@callee" in str(module.get_function(name))]
+        return [name for name in names if "@callee" in str(module.get_function(name))]

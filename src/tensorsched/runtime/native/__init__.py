@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,12 +13,16 @@ from tensorsched.runtime.processor import this_processor
 _loaded: list[llvm.Loaded] = []  # Never unloaded: pool threads run this code until the process ends.
 
 
-def load(*functions: Callable[..., Any], imports: Mapping[str, int] = {}, level: int = 0) -> list[int]:
-    """Compile `functions`, at an optimisation level of LLVM's code generator, and give their addresses."""
+def address_in(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.c_void_p.from_buffer(library[name]).value or 0
+
+
+def load(*functions: Callable[..., Any], imports: Mapping[str, int] = {}) -> list[int]:
+    """Compile `functions` and give their addresses. `imports` says where functions outside libc are."""
     with llvm.lock:
         processor = this_processor()
         source = translate(functions, processor.architecture)
-        with processor.machine(level) as machine, llvm.parsed(source, machine) as module:
+        with processor.machine(1) as machine, llvm.parsed(machine, source) as module:
             llvm.optimise(module, machine, thorough=False)
             code = machine.emit_object(module)
         _loaded.append(llvm.Loaded(code, [symbol_of(function) for function in functions], imports))

@@ -95,6 +95,7 @@ def read_by_exchange(call: Call, argument: Object, view: View) -> bool:
     view.read_only = False
     if view.device_type == abi.CUDA and not call.stream:
         stream = Words.allocate()
+        stream[0] = 0
         if int32(invoke(exchange.current_stream, abi.CUDA, view.device_id, stream)):
             c.PyErr_Clear()
             return False

@@ -137,7 +137,7 @@ def check_strides(call: Call, parameter: Parameter, view: View) -> int:
             fits = True
         else:
             allowed = parameter.strides.at(axis)
-            fits = stride % item_bytes == 0 and accept(call, allowed, stride // item_bytes, False)
+            fits = stride % allowed.unit == 0 and accept(call, allowed, stride // allowed.unit, False)
         if not fits:
             call.value = stride
             return Refusal.STRIDE

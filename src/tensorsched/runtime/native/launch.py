@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from tensorsched.runtime.native.records import Call, Failure, Site, fail
+from tensorsched.runtime.native.records import SIZES, THREADS, Call, Failure, Site, fail
 from tensorsched.runtime.native.words import Record, Words, c, int32, narrow_float
 
 DRIVER_FUNCTIONS = (
     *("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel"),
     *("cuMemAllocFromPoolAsync", "cuMemFreeAsync"),
 )
-SIZES = 6  # The grid's three, then the block's.
 
 
 class CudaKernel(Record):
     function: int
     shared_bytes: int
+    max_threads: int
     parameter_count: int
     is_float32: Words
 
@@ -45,6 +45,9 @@ def launch(call: Call, number: int, words: Words) -> int:
         if words[axis] > site.limits[axis]:
             return fail(call, Failure.LAUNCH_SHAPE, axis, words[axis])
     kernel = site.kernels.at(number)
+    threads = words[3] * words[4] * words[5]
+    if threads > kernel.max_threads:
+        return fail(call, Failure.LAUNCH_SHAPE, THREADS, threads)
     values = Words.allocate(kernel.parameter_count)
     pointers = Words.allocate(kernel.parameter_count)
     for index in range(kernel.parameter_count):

@@ -11,6 +11,7 @@ from tensorsched.runtime.native.records import Call, nanoseconds
 from tensorsched.runtime.native.words import (
     Record,
     Words,
+    address_of,
     atomic_add,
     atomic_load,
     c,
@@ -144,7 +145,9 @@ def start_threads() -> None:
     wanted = min(wanted_threads(), _MAX_THREADS)
     handle = Words.allocate()
     _POOL.threads = 1
-    while _POOL.threads < wanted and not int32(c.pthread_create(handle, 0, serve, _POOL.threads)):
+    while _POOL.threads < wanted:
+        if int32(c.pthread_create(handle, 0, address_of(serve), _POOL.threads)):
+            break
         c.pthread_detach(handle[0])
         _POOL.threads += 1
 

@@ -6,6 +6,8 @@ from enum import IntEnum
 
 from tensorsched.runtime.native.words import Record, Words, c, replace
 
+SIZES = 6  # The words that begin a launch: the grid's three, then the block's.
+THREADS = SIZES  # In a report of a launch's shape: the product of the block's.
 _MONOTONIC_CLOCK = 1
 
 
@@ -32,7 +34,7 @@ class Failure(IntEnum):
     HOST_MEMORY = -1  # (bytes)
     DEVICE_MEMORY = -2  # (bytes, the driver's code)
     PYTHON = -3
-    LAUNCH_SHAPE = -4  # (which of the six sizes, its value)
+    LAUNCH_SHAPE = -4  # (which of the sizes, or THREADS; its value)
     LAUNCH = -5  # (kernel number, the driver's code)
 
 
@@ -42,6 +44,7 @@ class Allowed(Record):
     least: int
     most: int
     slot: int  # Of its symbol, or -1.
+    unit: int  # For a stride, the bytes that it counts in.
 
 
 class Parameter(Record):

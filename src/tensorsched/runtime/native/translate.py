@@ -2,7 +2,7 @@
 
 The subset: assignment, `if`, `while`, `for` over `range`, `break` and `return`; integer operators, of which
 `//` and `%` truncate; conditions, which give 0 or 1; calls of other such functions and of the intrinsics in
-`words`; and module-level constants. A function's name, used as a value, is its address.
+`words`; and module-level constants.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _OPERATORS = {
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.LShift: "shl", ast.RShift: "ashr"},
 }
 _COMPARISONS = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "slt", ast.LtE: "sle", ast.Gt: "sgt", ast.GtE: "sge"}
-_PAUSES = {"x86_64": "pause", "aarch64": "yield"}
+_PAUSES = {"x86_64": ("llvm.x86.sse2.pause", "", ""), "aarch64": ("llvm.aarch64.hint", "i32", "i32 1")}
 
 
 class Value(NamedTuple):
@@ -50,10 +50,8 @@ def string_constant(text: bytes) -> str:
 
 
 def translate(roots: Sequence[Callable[..., Any]], architecture: str, linkage: str = "") -> str:
-    """The IR of `roots` and of everything they use."""
-    unit = _Unit(architecture, linkage)
-    for root in roots:
-        unit.need(root)
+    """The IR of `roots` and of everything they use. The roots and the static data are given `linkage`."""
+    unit = _Unit(roots, architecture, linkage)
     definitions = [_Function(unit, function).text() for function in unit.functions]  # The list grows.
     return "\n".join([*unit.globals.values(), *definitions, ""])
 
@@ -65,9 +63,9 @@ def _definitions(file: str) -> dict[str, ast.FunctionDef]:
 
 
 class _Unit:
-    def __init__(self, architecture: str, linkage: str) -> None:
-        self.architecture, self.linkage = architecture, linkage
-        self.functions: list[Any] = []
+    def __init__(self, roots: Sequence[Callable[..., Any]], architecture: str, linkage: str) -> None:
+        self.roots, self.architecture, self.linkage = roots, architecture, linkage
+        self.functions: list[Any] = list(roots)
         self.globals: dict[str, str] = {}
 
     def need(self, function: Callable[..., Any]) -> str:
@@ -93,7 +91,9 @@ class _Function:
             self.store(self.variable(name, kind), f"%{name}")
         self.block(self.node.body[1:] if self.function.__doc__ else self.node.body)
         words = ", ".join(f"i64 %{name}" for name in parameters)
-        head = f"define {self.unit.linkage} i64 {self.unit.need(self.function)}({words}) nounwind {{"
+        is_root = self.function in self.unit.roots
+        linkage, remark = (self.unit.linkage, "") if is_root else ("internal", "alwaysinline")
+        head = f"define {linkage} i64 {self.unit.need(self.function)}({words}) nounwind {remark} {{"
         return "\n".join([head, *self.prologue, *self.lines, "ret i64 0", "}"])
 
     def emit(self, instruction: str) -> str:
@@ -238,8 +238,6 @@ class _Function:
             data = f"global [{size} x i8] zeroinitializer, align 64"
             self.unit.globals[name] = f"{name} = {self.unit.linkage} {data}"
             return self.address(name, type(known))
-        if isinstance(known, FunctionType):
-            return self.address(self.unit.need(known))
         return self.load(self.place(node)) if known is None else Value(str(int(known)))
 
     def words(self, arguments: Sequence[ast.expr]) -> str:
@@ -274,13 +272,16 @@ class _Function:
     def intrinsic(self, name: str, arguments: list[ast.expr]) -> Value:
         match name:
             case "pause":
-                self.lines.append(
-                    f'call void asm sideeffect "{_PAUSES.get(self.unit.architecture, "")}", ""()'
-                )
+                if self.unit.architecture in _PAUSES:
+                    hint, parameter, argument = _PAUSES[self.unit.architecture]
+                    self.unit.globals[hint] = f"declare void @{hint}({parameter})"
+                    self.lines.append(f"call void @{hint}({argument})")
                 return Value("0")
+            case "address_of" if isinstance(function := self.known(arguments[0]), FunctionType):
+                return self.address(self.unit.need(function))
             case "invoke":
-                function = self.pointer(self.value(arguments[0]).text, "i8", 0)
-                return Value(self.emit(f"call i64 {function}({self.words(arguments[1:])})"))
+                callee = self.pointer(self.value(arguments[0]).text, "i8", 0)
+                return Value(self.emit(f"call i64 {callee}({self.words(arguments[1:])})"))
             case "int32":
                 low = self.emit(f"trunc {self.words(arguments)} to i32")
                 return Value(self.emit(f"sext i32 {low} to i64"))

@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 # A field annotated with one of these is narrower than a word.
-Int32 = UInt16 = UInt8 = int
+Int32 = int
+UInt16 = int
+UInt8 = int
 _NARROW: dict[str, Any] = {"Int32": ctypes.c_int32, "UInt16": ctypes.c_uint16, "UInt8": ctypes.c_uint8}
 
 
@@ -114,11 +116,11 @@ def _intrinsic(name: str) -> Any:
 # `c.free(address)` calls a function of the C library, Python or the CUDA driver. Text is a C string.
 c = _intrinsic("c")
 invoke = _intrinsic("invoke")  # invoke(function's address, *arguments)
+address_of = _intrinsic("address_of")  # Of a field, an element or another native function.
 int32 = _intrinsic("int32")  # int32(word): the value of a C function that returns `int`.
 narrow_float = _intrinsic("narrow_float")  # From the bits of a float64 to those of the nearest float32.
 pause = _intrinsic("pause")  # Tells the core that this is a spin loop.
-# The first argument of these is a field or an element. The atomic ones are sequentially consistent.
-address_of = _intrinsic("address_of")
+# The first argument of these is a field or an element. They are sequentially consistent.
 atomic_load = _intrinsic("atomic_load")
 atomic_add = _intrinsic("atomic_add")  # atomic_add(place, amount) -> the old value
 exchange = _intrinsic("exchange")  # exchange(place, value) -> the old value

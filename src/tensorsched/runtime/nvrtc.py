@@ -1,0 +1,90 @@
+"""Compiles CUDA source with NVRTC, which needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+from tensorsched import abi
+from tensorsched.error import TVMError
+from tensorsched.runtime.accelerator import PLATFORMS, Kernels
+from tensorsched.runtime.devices import cuda
+
+_ARCH_WITHOUT_GPU = "sm_90"
+_OPTIONS = ("-std=c++17", "--ftz=false")
+
+
+@functools.cache
+def _compiler() -> Any:
+    """CuPy's bare binding, or None. Its higher layers force flush-to-zero and need a driver."""
+    try:
+        from cupy.cuda import nvrtc
+
+        nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return nvrtc
+
+
+def _capability(arch: str) -> int:
+    """90 for sm_90 and for sm_90a."""
+    match = re.fullmatch(r"sm_(\d+)[a-z]?", arch)
+    if match is None:
+        raise TVMError(f"Unknown CUDA architecture {arch!r}. Write one such as -arch=sm_80.")
+    return int(match[1])
+
+
+def _compile(code: abi.DeviceCode, arch: str) -> dict[str, bytes]:
+    nvrtc = _compiler()
+    if nvrtc is None:
+        raise PLATFORMS[abi.CUDA].missing("CuPy and NVRTC, which compile it")
+    # Programs name architectures that NVRTC has since dropped. Their source suits any later one.
+    oldest = min(nvrtc.getSupportedArchs())
+    arch = arch if _capability(arch) >= oldest else f"sm_{oldest}"
+    program = nvrtc.createProgram(code.source, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch={arch}", *_OPTIONS])
+        # CuPy drops the last byte of each, which is a zero.
+        return {arch: nvrtc.getCUBIN(program) + b"\0", "ptx": nvrtc.getPTX(program) + b"\0"}
+    except nvrtc.NVRTCError:
+        log = nvrtc.getProgramLog(program).strip()
+        raise TVMError(f"NVRTC cannot compile this function's kernels for {arch}:\n{log}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+class CudaKernels(Kernels):
+    """Its binaries are machine code under names such as "sm_90", and "ptx"."""
+
+    def _default_arch(self) -> str:
+        if self.code.arch:
+            return self.code.arch
+        return f"sm_{cuda().compute_version.replace('.', '')}" if cuda().exist else _ARCH_WITHOUT_GPU
+
+    def compile_ahead(self, required: bool = False) -> None:
+        if self.code.kernels and not self.binaries and (required or _compiler() is not None):
+            self.binaries = _compile(self.code, self._default_arch())
+
+    def image_for(self, capability: int) -> bytes:
+        """What a device of this compute capability should load."""
+        if not self.code.kernels:
+            return b""
+        if self.code.arch and _capability(self.code.arch) > capability:
+            raise TVMError(
+                f"{self.program.name} is built for {self.code.arch}, but this GPU is sm_{capability}. Build "
+                "it for plain 'cuda' to run it here."
+            )
+        for arch, binary in list(self.binaries.items()):
+            if arch != "ptx" and _capability(arch) == capability:
+                return binary
+        if "ptx" in self.binaries and _compiler() is None:
+            return self.binaries["ptx"]  # The driver compiles it for any later GPU.
+        named = self.code.arch and _capability(self.code.arch) == capability
+        return next(iter(_compile(self.code, self.code.arch if named else f"sm_{capability}").values()))
+
+    def get_source(self, fmt: str = "") -> str:
+        if fmt != "ptx":
+            return super().get_source(fmt)
+        self.compile_ahead(required=True)
+        return self.binaries.get("ptx", b"").rstrip(b"\0").decode()
