@@ -7,7 +7,7 @@ All paths are relative to the package.
 from __future__ import annotations
 
 import importlib
-import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
@@ -23,6 +23,9 @@ ALIASES = {
     "ir.transform": "transform",
     "tir.analysis": "analysis",
     "tir.op": "tir",
+    "tir.generic": "tir.operators",
+    "topi.util": "topi.utils",
+    "contrib.util": "contrib.utils",
     "tir.transform": "transform",
     "_ffi.base": "error",
 }
@@ -43,6 +46,7 @@ BORROWED = {
         "tir.structural": "assert_structural_equal structural_equal",
         "transform.intrinsic_rules": "register_intrin_lowering",
     },
+    "te.tensor": {"te.operation": "ComputeOp ExternOp Operation PlaceholderOp ScanOp"},
     "testing": {
         "testing.compare": "check reference",
         "testing.marks": "exclude_targets known_failing_targets main parametrize_targets requires_cuda "
@@ -65,7 +69,7 @@ NOT_OFFERED = {
     **dict.fromkeys(("script", "te.hybrid", "hybrid"), _WRITE_LOOPS),
     **dict.fromkeys(("rpc", "micro"), _RUN_THERE),
     "te.create_prim_func": "Take the function of a schedule: lower(te.create_schedule(T.op), args)['main'].",
-    "tir.TensorIntrin": "Declare the intrinsic with te.decl_tensor_intrin, and apply it with Stage.tensorize.",
+    "tir.TensorIntrin": "Declare the intrinsic with te.decl_tensor_intrin, and use Stage.tensorize.",
     "contrib.tedd": "Schedule.graph() gives the stages as a networkx graph, which networkx can draw.",
     **dict.fromkeys(
         ("contrib.cublas", "contrib.cudnn", "contrib.mkl", "contrib.dnnl"),
@@ -89,9 +93,16 @@ def _not_offered(path: str) -> str:
 
 
 def lazy_names(module_name: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` that give a package its submodules and its entries in the tables."""
+    """The `__getattr__` and `__dir__` that give a module its submodules and its entries in the tables."""
     namespace = _relative(module_name)
     homes = {name: home for home, names in BORROWED.get(namespace, {}).items() for name in names.split()}
+
+    def submodules() -> list[str]:
+        folders = vars(sys.modules[module_name]).get("__path__", ())
+        files = [entry.removesuffix(".py") for folder in folders for entry in os.listdir(folder)]
+        made = (path.rpartition(".") for path in (*ALIASES, *BORROWED) if path)
+        names = [*files, *(name for parent, _, name in made if parent == namespace)]
+        return [name for name in names if name.isidentifier() and not name.startswith("__")]
 
     def find(name: str) -> Any:
         path = _relative(f"{module_name}.{name}")
@@ -99,26 +110,14 @@ def lazy_names(module_name: str) -> tuple[Callable[[str], Any], Callable[[], lis
             raise AttributeError(_not_offered(path))
         if name in homes:
             value = getattr(_load(homes[name]), name)
-        elif (
-            name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"{_ROOT}.{path}")
-        ):
+        elif name in submodules():
             value = _load(path)
         else:
             raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
         setattr(sys.modules[module_name], name, value)
         return value
 
-    def names() -> list[str]:
-        import pkgutil
-
-        module = sys.modules[module_name]
-        made = (path.rpartition(".") for path in (*ALIASES, *BORROWED) if path)
-        files = (entry.name for entry in pkgutil.iter_modules(module.__path__))
-        return sorted(
-            {*vars(module), *homes, *files, *(name for parent, _, name in made if parent == namespace)}
-        )
-
-    return find, names
+    return find, lambda: sorted({*vars(sys.modules[module_name]), *homes, *submodules()})
 
 
 class _Importer:

@@ -15,7 +15,10 @@ WRITTEN = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     **dict.fromkeys(("erf", "fast_erf"), np.vectorize(math.erf, ["float32"])),
 }
-ORDERED = "add subtract multiply floor_divide mod floor_mod maximum minimum less greater equal not_equal less_equal greater_equal"
+ORDERED = (
+    "add subtract multiply floor_divide mod floor_mod maximum minimum "
+    "less greater equal not_equal less_equal greater_equal"
+)
 INTEGERS = np.array([[-7], [7], [3], [0]], "int32"), np.array([2, -2, 3], "int32")
 
 

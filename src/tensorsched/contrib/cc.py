@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from tensorsched.runtime.system import run_compiler
+from tensorsched.runtime import export, system
 from tensorsched.tir.reducer import as_tuple
 
 
@@ -14,8 +15,7 @@ def create_shared(
     output: Any, objects: Any, options: Sequence[str] | None = None, cc: str | None = None
 ) -> None:
     """Link object files, or compile C files, into the shared library `output`."""
-    # A full path is never taken for an option.
-    output, *inputs = map(os.path.abspath, (output, *as_tuple(objects)))
-    run_compiler(
-        ["-shared", "-fPIC", "-o", output, *inputs, *(options or ()), "-lm", "-pthread"], compiler=cc
+    inputs = map(os.path.abspath, as_tuple(objects))  # A full path is never taken for an option.
+    export.write(
+        Path(output), system.link([], [*inputs, "-fPIC", *(options or ()), *system.LIBRARY_OPTIONS], cc)
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorsched import te
 from tensorsched.error import TVMError, located, user_span
+from tensorsched.paths import lazy_names
 from tensorsched.tir import operators
 from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import PrimExpr, ProducerLoad, convert
@@ -17,6 +18,8 @@ from tensorsched.tir.reducer import as_tuple
 
 if TYPE_CHECKING:
     from tensorsched.te.operation import Operation
+
+__getattr__, __dir__ = lazy_names(__name__)  # TVM programs look here for the operations too.
 
 
 def _broadcasting(name: str, function: Callable[[Any, Any], PrimExpr], reflected: bool = False) -> Any:

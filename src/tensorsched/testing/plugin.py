@@ -38,7 +38,7 @@ def dev(target: Any) -> Any:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    given = set()
+    given: set[str] = set()
     for mark in metafunc.definition.iter_markers("parametrize"):
         names = mark.args[0] if mark.args else mark.kwargs["argnames"]
         given.update(names.replace(",", " ").split() if isinstance(names, str) else names)

@@ -31,7 +31,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = "float32") 
         raise refusal("arange needs a step that is not zero.")
     distance = stop - start
     if isinstance(distance, numbers.Real) and isinstance(step, numbers.Real):
-        count: Any = max(math.ceil(distance / step), 0)
+        count: Any = max(math.ceil(float(distance) / float(step)), 0)
     elif tir.convert(distance).dtype.is_float or tir.convert(step).dtype.is_float:
         count = tir.max(tir.ceil(cast(distance, "float64") / step).astype("int32"), 0)
     else:

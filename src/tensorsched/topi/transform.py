@@ -180,7 +180,7 @@ def _slice(extent: Any, begin: Any, end: Any, step: int, slice_mode: str) -> tup
 def strided_slice(
     a: Tensor, begin: Any, end: Any, strides: Any = None, axes: Any = None, slice_mode: str = "end"
 ) -> Tensor:
-    """`a[begin:end:stride]` on each of `axes`. In the mode "size", `end` holds lengths, and -1 is the rest."""
+    """`a[begin:end:stride]` on each of `axes`. In the mode "size", `end` holds lengths, or -1 for all."""
     one_of(slice_mode, ("end", "size"), "The slice_mode of strided_slice")
     if any(isinstance(each, Tensor) for each in (begin, end, strides)):
         raise refusal(

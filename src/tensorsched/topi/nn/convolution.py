@@ -22,7 +22,7 @@ def _convolve(
     dtype: Any,
     name: str,
 ) -> Tensor:
-    """`window` is (strides, padding, dilation). A depthwise kernel is [channel, multiplier, height, width]."""
+    """`window` is (strides, padding, dilation). A depthwise kernel has O filters for each channel."""
     is_depthwise = name.startswith("depthwise")
     channel, *image = axes_in(layouts[0], "CHW", data, name)
     kernel_axes = axes_in(layouts[1], "OIHW", weights, name)

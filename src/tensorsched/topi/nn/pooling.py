@@ -62,7 +62,7 @@ def _sliding_pool(letters: str) -> Callable[..., Tensor]:
         layout: str = f"NC{letters}",
         count_include_pad: bool = True,
     ) -> Tensor:
-        """`padding` lists the widths before the axes, then after. `ceil_mode` keeps a last, partial window."""
+        """`padding` lists the widths before the axes, then after. `ceil_mode` keeps a partial window."""
         axes = axes_in(layout, letters, data, pool.__name__)
         sizes, strides = per_axis(kernel, rank, "kernel"), per_axis(stride, rank, "stride")
         steps = per_axis(dilation, rank, "dilation")

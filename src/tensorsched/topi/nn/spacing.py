@@ -33,7 +33,7 @@ def pad(
     name: str = "PadInput",
     attrs: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """`data` with a border of `pad_value`, as wide after each axis as before it unless `pad_after` is given."""
+    """`data` with a border of `pad_value`, the same on both sides unless `pad_after` is given."""
     after = pad_after or pad_before
     if not len(pad_before) == len(after) == data.ndim:
         raise misfit("pad", f"an axis for each of the widths {pad_before} and {after}", data)

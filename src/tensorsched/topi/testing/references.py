@@ -23,7 +23,8 @@ def _taps(
             n - (size - 1 - t) * step
             for n, size, t, step in zip(image.shape[-len(tap) :], kernel, tap, steps, strict=True)
         ]
-        yield image[..., *map(slice, np.multiply(tap, steps), ends, strides)]
+        slices: list[Any] = [..., *map(slice, np.multiply(tap, steps), ends, strides)]
+        yield image[*slices]
 
 
 def conv2d_nchw_python(a_np: Array, w_np: Array, stride: Any, padding: Any, groups: int = 1) -> Array:
@@ -113,7 +114,7 @@ def strided_slice_python(
 
 
 def gather_python(data: Array, axis: int, indices: Array) -> Array:
-    places = list(np.indices(indices.shape))
+    places: list[Any] = list(np.indices(indices.shape))
     places[axis] = indices
     return data[*places]
 

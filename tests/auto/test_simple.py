@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+
+import tensorsched as ts
+from tensorsched import te, tir, topi
+from tensorsched.auto import default_schedule
+
+GRAPHS = {}
+
+
+def graph(function):
+    GRAPHS[function.__name__] = function
+    return function
+
+
+@graph
+def elementwise():
+    A, B = te.placeholder((70, 501), name="A"), te.placeholder((501,), name="B")
+    return [A, B], [topi.nn.relu(A * B + 1.0)]
+
+
+@graph
+def scalars_and_nothing():
+    A, B = te.placeholder((), name="A"), te.placeholder((3, 0), name="B")
+    return [A, B], [topi.exp(A), topi.exp(B), topi.sum(B, 1)]
+
+
+@graph
+def rows_columns_and_all():
+    A = te.placeholder((130, 301), "int32", "A")
+    return [A], [topi.sum(A, 1), topi.max(A, 0), topi.sum(A), topi.argmax(A, 1)]
+
+
+@graph
+def symbolic_softmax():
+    A = te.placeholder((te.var("n"), te.var("m")), name="A")
+    return [A], [topi.nn.softmax(A)]
+
+
+@graph
+def an_output_that_is_read():
+    A, B = te.placeholder((33, 70), name="A"), te.placeholder((70, 41), name="B")
+    C = topi.exp(A)
+    return [A, B], [C, topi.matmul(C, B) + 1.0]
+
+
+@graph
+def triangle():
+    A = te.placeholder((99,), name="A")
+    return [A], [te.compute((99,), lambda i: te.sum(A[k := te.reduce_axis((0, i + 1))], k))]
+
+
+@graph
+def tuples_and_reducers_that_keep_their_order():
+    A, k = te.placeholder((3, 200), "int32", "A"), te.reduce_axis((0, 200))
+    zero = lambda *dtypes: [tir.const(0, dtype) for dtype in dtypes]
+    sums = te.comm_reducer(lambda x, y: (x[0] + y[0], x[1] + y[1]), zero)
+    latest = te.comm_reducer(lambda x, y: tir.Select(y > 0, y, x), zero)
+    from_five = te.comm_reducer(lambda x, y: x + y, lambda dtype: 5)
+    outputs = te.compute((3,), lambda i: sums((A[i, k], A[i, k] * 2), k, where=k != 7, init=(1, 2)))
+    return [A], [*outputs, *(te.compute((3,), lambda i, f=f: f(A[i, k], k)) for f in (latest, from_five))]
+
+
+@graph
+def vectors():
+    A = te.placeholder((37,), "int8x4", "A")
+    return [A], [A + A]
+
+
+@graph
+def recurrence():
+    X, W = te.placeholder((5, 70), name="X"), te.placeholder((70, 70), name="W")
+    state, k = te.placeholder((5, 70), name="state"), te.reduce_axis((0, 70))
+    mixed = te.compute((5, 70), lambda t, i: te.sum(state[t - 1, k] * W[i, k], k), name="mixed")
+    update = te.compute((5, 70), lambda t, i: te.tanh(mixed[t, i] / 70) + X[t, i], name="update")
+    return [X, W], [te.scan(te.compute((1, 70), lambda _, i: X[0, i]), update, state) * 2.0]
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_any_graph_gets_a_right_schedule(name, target):
+    inputs, outputs = GRAPHS[name]()
+    ts.testing.check(default_schedule(outputs, target), [*inputs, *outputs], target)
+
+
+def stored(schedule):
+    return [
+        stage.name for stage in schedule.stages if isinstance(stage.op, te.ComputeOp) and not stage.is_inlined
+    ]
+
+
+def test_a_stage_is_inlined_unless_a_reduction_would_repeat_it():
+    A = te.placeholder((64, 64), name="A")
+    assert stored(default_schedule(topi.sum(topi.exp(A) + A, 0))) == ["T_add_red"]
+    assert stored(default_schedule(topi.matmul(topi.exp(A), A))) == ["T_exp", "T_matmul"]
+
+
+def test_a_chain_of_stencils_is_cut_before_it_grows():
+    T = A = te.placeholder((40,), name="A")
+    for _ in range(12):
+        T = te.compute((T.shape[0] - 2,), lambda i, T=T: T[i] + T[i + 1] + T[i + 2])
+    schedule = default_schedule(T)
+    assert len(stored(schedule)) == 3
+    ts.testing.check(schedule, [A, T])
+
+
+def test_the_cpu_gets_vectors_and_for_large_tensors_threads():
+    large, small = (default_schedule(topi.exp(te.placeholder((n, n)))).as_python() for n in (512, 20))
+    assert ".vectorize(" in small and ".parallel(" not in small
+    assert ".vectorize(" in large and ".parallel(" in large
+
+
+def test_only_a_long_reduction_is_shared_among_threads():
+    long, short = (default_schedule(topi.sum(te.placeholder((9, n)), 1), "cuda") for n in (5000, 9))
+    assert ".rfactor(" in long.as_python() and ".rfactor(" not in short.as_python()
+
+
+def test_an_extern_stage_reads_stored_inputs():
+    A = te.placeholder((4, 4), name="A")
+    B = ts.contrib.cblas.matmul(A + 1.0, A) * 2.0
+    a, b = np.eye(4, dtype="float32"), np.zeros((4, 4), "float32")
+    ts.build(default_schedule(B), [A, B])(a, b)
+    np.testing.assert_array_equal(b, (a + 1) * 2)
