@@ -72,7 +72,7 @@ class _Trial:
     def fold(self, state: State, *terms: State) -> State:
         for term in terms:
             sides = dict(zip((*self.combiner.lhs, *self.combiner.rhs), (*state, *term), strict=True))
-            evaluator = self.reference.Evaluator(self.outside | sides, tracks_slack=True)
+            evaluator = self.reference.Evaluator(self.outside | sides, tracks_slack=True, regroups=True)
             with np.errstate(all="ignore"):
                 state = list(map(evaluator.value, self.combiner.result))
         return state
@@ -111,7 +111,7 @@ def require_regrouping(stage: Stage, action: str) -> None:
         return  # It calls foreign code, so its author's word is all there is.
     if fault:
         raise stage.refusal(
-            f"cannot {action}, which regroups the terms, because the reducer {reduction.combiner.name} {fault}. "
+            f"cannot {action}, which regroups the terms: the reducer {reduction.combiner.name} {fault}. "
             "Keep the reduction in serial loops, or move what is done to each term out of the reducer."
         )
 
@@ -137,5 +137,7 @@ def combiner_of_partials(combiner: CommReducer) -> CommReducer:
 
 def order_is_free(combiner: CommReducer) -> bool:
     """Whether folding in two terms gives the same state in either order."""
+    if _is_standard(combiner):
+        return True
     trial = _Trial(combiner)
     return not trial.differ(trial.fold(trial.a, trial.b, trial.c), trial.fold(trial.a, trial.c, trial.b))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched.te.laws import operator_of
 from tensorsched.te.operation import ComputeOp
 from tensorsched.te.reference.elements import OPERATORS, Array
 from tensorsched.te.reference.expressions import Evaluator, Value, kept
@@ -127,22 +128,17 @@ class _Block:
         for step, active in enumerate(mask[:, None]):
             values = [*state, *(Value(*(_at_step(part, step) for part in term)) for term in terms)]
             bound = dict(zip((*combiner.lhs, *combiner.rhs), values, strict=True))
-            evaluator = Evaluator(ChainMap(bound, self.scope), self.tracks_slack)  # type: ignore[arg-type]
+            evaluator = Evaluator(ChainMap(bound, self.scope), self.tracks_slack, True)  # type: ignore[arg-type]
             results = [self._value(evaluator, result, active) for result in combiner.result]
             state = [_chosen(active, new, old) for new, old in zip(results, state, strict=True)]
         return state
 
 
 def _plain_operator(combiner: CommReducer) -> Any:
-    """The class of the one operator that `combiner` is, if whole runs of steps can be taken with it at once."""
-    result = combiner.result[0]
-    if len(combiner.result) > 1 or set(map(id, result.operands)) != {
-        id(combiner.lhs[0]),
-        id(combiner.rhs[0]),
-    }:
-        return None
-    is_plain = type(result) in (Add, Min, Max) or (type(result) is Mul and not result.dtype.is_float)
-    return type(result) if is_plain else None
+    """The class of the one operator that `combiner` is, if it can take a whole run of steps at once."""
+    kind = operator_of(combiner) if len(combiner.result) == 1 else None
+    is_plain = kind in (Add, Min, Max) or (kind is Mul and not combiner.result[0].dtype.is_float)
+    return kind if is_plain else None
 
 
 def _accumulate(operator: np.ufunc, state: Array, terms: Array) -> Array:

@@ -36,17 +36,25 @@ def from_stored(x: Array, dtype: DataType) -> Array:
     return (x.astype("uint32") << np.uint32(16)).view("float32") if dtype.kind == "bfloat" else x
 
 
+def _truncated(x: Array, dtype: DataType) -> Array:
+    """NumPy leaves what does not fit to the machine, so its answer on x86 is spelled out."""
+    through = "int32" if dtype.limits[1] < 2**31 else "int64"
+    limit = -float(np.iinfo(through).min)
+    result = np.where(np.abs(x) < limit, x, -limit).astype(through).astype(dtype.scalar)
+    if dtype.scalar != "uint64":
+        return result
+    is_large = (x >= limit) & (x < 2 * limit)
+    return np.where(is_large, np.where(is_large, x, 0).astype("uint64"), result)
+
+
 def converted(x: Array, dtype: DataType) -> Array:
-    """Floats round to nearest and integers wrap. A float truncates to an integer, saturating; NaN gives 0."""
+    """Floats round to nearest and integers wrap. A float truncates to an integer."""
     if dtype.kind == "bfloat":
         x = x.astype("float64")
         unit = np.ldexp(1.0, np.maximum(np.frexp(x)[1], -125) - 8)
         return (np.rint(x / unit) * unit).astype("float32")
     if dtype.is_integer and x.dtype.kind == "f":
-        x, (least, greatest) = x.astype("float64"), dtype.limits
-        is_over = x >= float(greatest)
-        inside = np.where(is_over | np.isnan(x), 0, np.maximum(x, float(least))).astype(dtype.scalar)
-        return np.where(is_over, np.array(greatest, dtype.scalar), inside)
+        return _truncated(x.astype("float64"), dtype)
     return x.astype(dtype.scalar, copy=False)
 
 

@@ -87,13 +87,14 @@ def kept(marks: Array | None, condition: Array) -> Array | None:
 class Evaluator:
     """`scope` maps variables to values, and tensors and data pointers to memory."""
 
-    def __init__(self, scope: Mapping[Any, Any], tracks_slack: bool = False) -> None:
+    def __init__(self, scope: Mapping[Any, Any], tracks_slack: bool = False, regroups: bool = False) -> None:
         self.scope, self.tracks_slack = scope, tracks_slack
+        self.regroups = regroups  # In a reducer, whose operations a schedule may give other operands.
         self._known: dict[tuple[int, bool], tuple[PrimExpr, Value]] = {}
         self._bad_loads: list[tuple[str, Sequence[Array], Sequence[int]]] = []
 
     def value(self, expr: PrimExpr, is_index: bool = False) -> Value:
-        """`is_index` asks for 64-bit arithmetic that does not wrap at 32 bits."""
+        """`is_index` makes arithmetic on axes and sizes exact. Arithmetic on loaded values still wraps."""
         return run(self._visit(expr, is_index))
 
     def check(self, marks: Array | None) -> None:
@@ -146,6 +147,8 @@ class Evaluator:
             raise TVMError(
                 f"The reference evaluator cannot run `{node}`, which leaves the expression language."
             )
+        is_exact = is_index and not node.reads
+        is_index = is_exact or (is_index and type(node) in (nodes.Add, nodes.Sub, nodes.Mul))
         first = yield self._visit(node.operands[0], is_index)
         if intrinsic_name(node) == "if_then_else" and first.data.size == 1 and first.slack is None:
             taken = yield self._visit(node.operands[1 if first.data.item() else 2])
@@ -153,7 +156,7 @@ class Evaluator:
         operands = [first]
         for operand in node.operands[1:]:
             operands.append((yield self._visit(operand, is_index)))
-        return self._operate(node, operands, is_index)
+        return self._operate(node, operands, is_exact)
 
     def lookup(self, variable: nodes.Var) -> Any:
         if variable not in self.scope:
@@ -163,16 +166,16 @@ class Evaluator:
             )
         return self.scope[variable]
 
-    def _operate(self, node: PrimExpr, operands: list[Value], is_index: bool) -> Value:
+    def _operate(self, node: PrimExpr, operands: list[Value], is_exact: bool) -> Value:
         arrays, marks = [each.data for each in operands], [each.marks for each in operands]
         for position, outcome in enumerate(written_outcomes(node) or ()):
             if outcome is not None and marks[position] is not None:
                 marks[position] = kept(marks[position], arrays[0] == outcome)
-        if is_index:
+        if is_exact:
             return Value(apply(node, [each.astype("int64") for each in arrays], INT64), None, merged(*marks))
         result = apply(node, arrays, node.dtype)
         slacks = [each.slack for each in operands]
-        slack = operation_slack(node, arrays, slacks, result) if self.tracks_slack else None
+        slack = operation_slack(node, arrays, slacks, result, self.regroups) if self.tracks_slack else None
         return Value(result, slack, merged(*marks))
 
     def _indices(self, expressions: Sequence[PrimExpr]) -> Task[tuple[list[Array], Array | None]]:

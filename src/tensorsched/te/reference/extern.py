@@ -49,15 +49,15 @@ def evaluate_extern(op: ExternOp, scope: Scope, tracks_slack: bool) -> None:
 
 def _execute(stmt: Any, scope: Scope, tracks_slack: bool) -> Iterator[None]:
     """Run `stmt`, pausing at each barrier."""
-    pending = [iter([(stmt, scope)])]
+    pending: list[Iterator[Any]] = [iter([(stmt, scope)])]
     while pending:
-        step = next(pending[-1], False)
+        step: Any = next(pending[-1], False)
         if step is False:
             pending.pop()
         elif step is None:
             yield None
         else:
-            pending.append(_steps(*step, tracks_slack))
+            pending.append(_steps(step[0], step[1], tracks_slack))
 
 
 def _steps(stmt: Any, scope: Scope, tracks_slack: bool) -> Iterator[Any]:

@@ -94,8 +94,8 @@ class _Graph:
         wanted = (stored_as(tensor.dtype), array_shape(tensor, self.sizes))
         if (array.dtype, array.shape) != wanted:
             raise TVMError(
-                f"{tensor.name} needs an array of {wanted[0]} with the shape {wanted[1]}, but is given one of "
-                f"{array.dtype} with the shape {array.shape}."
+                f"{tensor.name} needs an array of {wanted[0]} with the shape {wanted[1]}, but is given "
+                f"one of {array.dtype} with the shape {array.shape}."
             )
         self._memory(tensor).data[...] = from_stored(array, tensor.dtype).reshape(-1, tensor.dtype.lanes)
 

@@ -7,6 +7,7 @@ ulp. Each value's slack covers that, for its own operation and all before it. No
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def distance(a: Array, b: Array) -> Array:
     return np.fmax(np.abs(np.subtract(a, b, dtype="float64")), 0)
 
 
-def _own_slack(node: PrimExpr, operands: list[Array], result: Array) -> Array | None:
+def _own_slack(node: PrimExpr, operands: list[Array], result: Array, is_unsure: Any) -> Array | None:
+    """`is_unsure` says where a kernel may have other operands, and so may round the result another way."""
     if not node.dtype.is_float:
         return None
     name = intrinsic_name(node)
@@ -39,14 +41,19 @@ def _own_slack(node: PrimExpr, operands: list[Array], result: Array) -> Array | 
     if name == "fma":
         return _ulp(result, node.dtype) + _ulp(operands[0] * operands[1], node.dtype)
     rounds_twice = type(node) is Cast and node.dtype.bits == 16 and node.value.dtype.bits == 64
-    return _ulp(result, node.dtype) if rounds_twice or type(node) in (Add, Sub, Mul, Div) else None
+    if rounds_twice or type(node) is Mul:  # A product that is fused into a sum is not rounded.
+        return _ulp(result, node.dtype)
+    if type(node) in (Add, Sub, Div) and np.any(is_unsure):
+        return np.where(is_unsure, _ulp(result, node.dtype), 0)
+    return None
 
 
 def operation_slack(
-    node: PrimExpr, operands: list[Array], slacks: Sequence[Array | None], result: Array
+    node: PrimExpr, operands: list[Array], slacks: Sequence[Array | None], result: Array, regroups: bool
 ) -> Array | None:
     """The rounding of `node` itself, plus the change from moving each operand to either end of its slack."""
-    total = _own_slack(node, operands, result)
+    is_unsure = regroups or sum(each for each in slacks if each is not None) > 0
+    total = _own_slack(node, operands, result, is_unsure)
     for position, slack in enumerate(slacks):
         if slack is None:
             continue

@@ -1,0 +1,106 @@
+"""Sizes and random inputs that suit a tensor graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsched.error import TVMError
+from tensorsched.te.dependencies import producers_first
+from tensorsched.te.operation import ComputeOp, PlaceholderOp
+from tensorsched.te.reference import OutOfRange, Result, array_shape, bind_sizes, evaluate
+from tensorsched.te.reference.elements import Array, converted, from_stored, to_stored
+from tensorsched.te.tensor import Tensor
+from tensorsched.tir.expr import ProducerLoad, Var
+from tensorsched.tir.traverse import post_order, touches_memory
+
+_SIZES = (13, 7, 17, 5, 11, 3)  # Primes, so that no split divides them.
+
+
+def choose_sizes(
+    args: Sequence[Any], arrays: Mapping[Tensor, Array], scalars: Mapping[Var, Any], sizes: Mapping[Any, Any]
+) -> dict[Var, Any]:
+    roots = [root for arg in args for root in (arg.shape if isinstance(arg, Tensor) else [arg])]
+    variables = [node for node in post_order(*roots) if isinstance(node, Var)]
+    chosen = dict(scalars)
+    for key, value in sizes.items():
+        named = [each for each in variables if (each.name == key if isinstance(key, str) else each is key)]
+        if not named:
+            raise TVMError(f"`sizes` names {key}, but the variables of the arguments are {variables}.")
+        chosen.update(dict.fromkeys(named, value))
+    chosen = bind_sizes(arrays, chosen)
+    for position, variable in enumerate(variables):
+        size = _SIZES[position % len(_SIZES)]
+        chosen.setdefault(
+            variable, size / 8 if variable.dtype.is_float else min(size, variable.dtype.limits[1])
+        )
+    return chosen
+
+
+def random_case(
+    args: Sequence[Any], outputs: list[Tensor], sizes: dict[Var, Any], random: np.random.Generator
+) -> tuple[dict[Tensor, Array], list[Result]]:
+    """Inputs and their results: the most varied inputs that read in range and, if possible, give no NaN."""
+    placeholders = [arg for arg in args if isinstance(arg, Tensor) and isinstance(arg.op, PlaceholderOp)]
+    limits = _index_limits(outputs, sizes)
+    for shrink, signs in _attempts(max(limits.values(), default=1)):
+        arrays = {}
+        for tensor in placeholders:
+            shape = array_shape(tensor, sizes)
+            if tensor.dtype.is_float:
+                # No magnitude is near zero, so that every term of a sum shows in it.
+                values = random.uniform(0.25, 1, shape) * random.choice(signs, shape)
+            elif tensor in limits:
+                values = random.integers(
+                    0, max(min(limits[tensor], tensor.dtype.limits[1]) // shrink, 1), shape
+                )
+            else:
+                low, high = (-100, 100) if tensor.dtype.is_signed else (0, min(tensor.dtype.limits[1], 200))
+                values = random.integers(low, high, shape, endpoint=True)
+            arrays[tensor] = to_stored(converted(np.asarray(values), tensor.dtype), tensor.dtype)
+        try:
+            results = evaluate(outputs, arrays, sizes, tracks_slack=True)
+        except OutOfRange as error:
+            failure = error
+            continue
+        pairs = zip(outputs, results, strict=True)
+        if len(signs) == 1 or not any(
+            np.isnan(from_stored(result.data, t.dtype)).any() for t, result in pairs
+        ):
+            return arrays, results
+    raise TVMError(f"{failure}\nIf only some inputs are valid, pass them as `inputs`.")
+
+
+def _attempts(greatest_limit: int) -> Iterator[tuple[int, list[int]]]:
+    for halvings in range(max(greatest_limit, 1).bit_length()):
+        yield 2**halvings, [-1, 1]
+        yield 2**halvings, [1]
+
+
+def _index_limits(outputs: list[Tensor], sizes: dict[Var, Any]) -> dict[Tensor, int]:
+    """For each integer tensor that leads to an index or a reduction's bound, the least extent it must fit."""
+    limits: dict[Tensor, int] = {}
+
+    def limit(roots: Sequence[Any], extent: int) -> None:
+        for node in post_order(*roots, enter=touches_memory):
+            if type(node) is ProducerLoad and node.dtype.is_integer:
+                limits[node.producer] = min(limits.get(node.producer, extent), extent)
+
+    for op in reversed(producers_first(tensor.op for tensor in outputs)):
+        if not isinstance(op, ComputeOp):
+            continue
+        ranges = {axis.var: [axis.dom.min, axis.dom.extent] for axis in op.reduce_axis}
+        for node in post_order(*op.expressions, enter=touches_memory):
+            if type(node) is ProducerLoad:
+                for index, extent in zip(node.indices, array_shape(node.producer, sizes), strict=False):
+                    limit(
+                        [index, *(bound for each in index.variables for bound in ranges.get(each, ()))],
+                        extent,
+                    )
+        limit(op.expressions[len(op.body) :], 100)
+        for tensor, body in zip(op.outputs, op.body, strict=True):
+            if tensor in limits:
+                limit([body], limits[tensor])
+    return limits
