@@ -1,0 +1,77 @@
+"""Running numbered cases in other processes, which may crash or hang."""
+
+import collections
+import contextlib
+import multiprocessing
+import random
+import time
+from multiprocessing.connection import wait
+
+from .cases import FAILED, Case, Verdict
+from .dice import Dice
+
+
+def numbered_case(options, number):
+    return Case(Dice(random.Random(f"{options.seed} {number}").randrange), options.target)
+
+
+def serve(options, pipe):
+    for number in iter(pipe.recv, None):
+        pipe.send(numbered_case(options, number).run())
+
+
+class Worker:
+    """A process that runs one case at a time, so that a crash or a hang is pinned on that case."""
+
+    def __init__(self, options):
+        context = multiprocessing.get_context("spawn")  # A GPU driver does not survive a fork.
+        self.pipe, other_end = context.Pipe()
+        self.process = context.Process(target=serve, args=(options, other_end), daemon=True)
+        self.process.start()
+        other_end.close()
+
+    def start(self, number, seconds):
+        self.number, self.deadline = number, time.monotonic() + seconds
+        with contextlib.suppress(ConnectionError):  # A dead worker shows when its answer is read.
+            self.pipe.send(number)
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+
+
+def verdicts(options):
+    """Each case's number and verdict, as they come."""
+    waiting, busy = collections.deque(range(options.first, options.first + options.cases)), {}
+    idle = [Worker(options) for _ in range(min(options.jobs, options.cases))]
+    while waiting or busy:
+        while waiting and idle:
+            worker = idle.pop()
+            worker.start(waiting.popleft(), options.timeout)
+            busy[worker.pipe] = worker
+        ready = wait(list(busy), timeout=1)
+        for worker in [
+            each for each in busy.values() if each.pipe in ready or time.monotonic() > each.deadline
+        ]:
+            del busy[worker.pipe]
+            verdict, number = _verdict_of(worker, options), worker.number
+            # After a failure, its heap or its GPU context may be damaged, and would fail innocent cases.
+            if verdict.outcome == FAILED:
+                worker.stop()
+                worker = Worker(options)
+            idle.append(worker)
+            yield number, verdict
+    for worker in idle:
+        worker.stop()
+
+
+def _verdict_of(worker, options):
+    try:
+        if worker.pipe.poll():
+            return worker.pipe.recv()
+        fault = f"no answer in {options.timeout} s"
+    except (EOFError, ConnectionError):
+        worker.process.join()
+        fault = f"the process died with status {worker.process.exitcode}"
+    case = numbered_case(options, worker.number)
+    return Verdict(FAILED, case.scheduler.is_legal, fault, f"{case.program()}# {fault}\n")
