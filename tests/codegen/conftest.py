@@ -53,7 +53,7 @@ class Code:
         return self.program
 
     def run(self):
-        """The arrays after a call. With no device the code is still compiled, and then the test is skipped."""
+        """The arrays after a call. With no device the code is compiled, and then the test is skipped."""
         self.module, device = runtime.Module([self.generate()]), runtime.device(self.kind)
         if not device.exist:
             pytest.skip(f"compiled, but there is no {self.kind} device to run it")
