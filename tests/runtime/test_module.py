@@ -1,3 +1,4 @@
+import copy
 import gc
 import pickle
 import platform
@@ -41,11 +42,12 @@ def test_functions_by_name(make):
         pickle.dumps(module)
 
 
-def test_a_module_in_a_class_is_not_a_method(make):
+def test_a_module_is_held_like_a_builtin_function(make):
     class Layer:
         kernel = Module([make.doubling()])
 
     assert result(Layer().kernel)[1] == 2
+    assert copy.deepcopy([Layer.kernel]) == [Layer.kernel]
 
 
 def test_a_call_runs_no_python(make):

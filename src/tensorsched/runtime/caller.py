@@ -28,7 +28,7 @@ _NO_SITE = Site.new(device_id=-1)
 @functools.cache
 def _method_definition() -> Words:
     """The PyMethodDef that all built functions share."""
-    (address,) = native.load(entry.enter)
+    (address,) = native.load(entry.enter, hot=True)
     definition = words_of([ctypes.addressof(_NAME), address, _METH_FASTCALL, 0])
     # A builtin reads its definition as it dies, which may be after this module has.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,8 +16,9 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 from tensorsched.error import InternalError, TVMError
 from tensorsched.runtime.processor import Processor, find_processor, why_not_runnable
 
-# llvmlite lets one thread in at a time. This lock also keeps a fork from copying LLVM in mid-call.
-lock = threading.RLock()
+# llvmlite's own lock, which lets one thread in at a time. A second lock could deadlock with it, as code is
+# unloaded wherever the garbage collector runs. Holding it also keeps a fork from copying LLVM in mid-call.
+lock = binding.ffi.lib._lock._lock
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 

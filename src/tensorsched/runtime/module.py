@@ -43,8 +43,11 @@ class Module(functools.partial[None]):
     def __get__(self, instance: object, owner: type | None = None) -> Module:
         return self  # As a class's attribute it is not a method, whatever its base would be.
 
+    def __deepcopy__(self, memo: object) -> Module:
+        return self  # Like any function, so that an object which holds one can be copied.
+
     def __reduce__(self) -> NoReturn:
-        raise TVMError("A module cannot be pickled or copied. Use export_library and load_module.")
+        raise TVMError("A module cannot be pickled. Use export_library and load_module.")
 
     def __repr__(self) -> str:
         return f"Module({self.type_key}: {', '.join(each.program.name for each in self._functions)})"

@@ -17,12 +17,15 @@ def address_in(library: ctypes.CDLL, name: str) -> int:
     return ctypes.c_void_p.from_buffer(library[name]).value or 0
 
 
-def load(*functions: Callable[..., Any], imports: Mapping[str, int] = {}) -> list[int]:
-    """Compile `functions` and give their addresses. `imports` says where functions outside libc are."""
+def load(*functions: Callable[..., Any], imports: Mapping[str, int] = {}, hot: bool = False) -> list[int]:
+    """Compile `functions` and give their addresses. `imports` says where functions outside libc are.
+
+    Code that is `hot` runs about twice as fast, and takes about three times as long to compile.
+    """
     with llvm.lock:
         processor = this_processor()
         source = translate(functions, processor.architecture)
-        with processor.machine(1) as machine, llvm.parsed(machine, source) as module:
+        with processor.machine(1 if hot else 0) as machine, llvm.parsed(machine, source) as module:
             llvm.optimise(module, machine, thorough=False)
             code = machine.emit_object(module)
         _loaded.append(llvm.Loaded(code, [symbol_of(function) for function in functions], imports))
