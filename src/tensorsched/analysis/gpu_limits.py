@@ -120,11 +120,11 @@ def _vector_demands(body: Stmt) -> Iterator[_Demand]:
                 yield _Demand("max_vector_bytes", dtype.bytes, f"{subject} is {dtype}, of <amount> bytes")
 
 
-def gpu_limit_violations(func: PrimFunc, limits: Mapping[str, Any]) -> list[str]:
+def gpu_limit_violations(func: PrimFunc, limits: Mapping[str, Any], known_only: bool = False) -> list[str]:
     """Each limit that `func` breaks, in words. Limits are inclusive, and an absent one is unlimited.
 
-    A size that is known only at the call breaks any limit on it. So does, whatever the limits, a `threadIdx`
-    tag with two extents in one kernel.
+    A size that is known only at the call breaks any limit on it, unless `known_only`. Whatever the limits, so
+    does a `threadIdx` tag with two extents in one kernel.
     """
     if not isinstance(func, PrimFunc):
         raise TVMError(f"Expected a PrimFunc, such as mod['main'], but got {type(func).__name__}.")
@@ -145,7 +145,7 @@ def gpu_limit_violations(func: PrimFunc, limits: Mapping[str, Any]) -> list[str]
     if "max_vector_bytes" in limits:
         demands += _vector_demands(func.body)
     for limit, amount, sentence in demands:
-        if limit in limits and amount > int(limits[limit]):
+        if limit in limits and amount > int(limits[limit]) and not (known_only and amount == math.inf):
             stated = sentence.replace(
                 "<amount>", "an unknown number of" if amount == math.inf else str(amount)
             )

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from tensorsched.arith import rules
 from tensorsched.arith.form import ONE, ZERO, Compound, Form, factors_of
 from tensorsched.arith.simplify import Simplifier, differences
 from tensorsched.limits import MAX_ELEMENTS
-from tensorsched.tir.expr import EQ, NE, TRUE, And, Comparison, Not, Or, PrimExpr, Var, is_call
+from tensorsched.tir.expr import EQ, FALSE, NE, TRUE, And, Comparison, Not, Or, PrimExpr, Var, is_call
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.stmt import AssertStmt, For, IfThenElse, LetStmt, Stmt
-from tensorsched.tir.traverse import substitute_expr
+from tensorsched.tir.traverse import Task, run, substitute_expr
 from tensorsched.tir.walk import bound_variable
 
 
@@ -53,6 +53,17 @@ class Facts(Simplifier):
             return [self._ranging(variable, self.form(stmt.min), self.form(stmt.extent))]
         return [self._ranging(variable, ZERO, self.form(stmt.expressions[0]))]
 
+    def rewrite(self, root: Stmt, rule: Callable[[Any, Self], Stmt]) -> Stmt:
+        """Apply `rule(statement, what holds at it)` to every statement, children first."""
+
+        def visit(stmt: Stmt, facts: Self) -> Task[Stmt]:
+            children = []
+            for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
+                children.append((yield visit(child, inner)))
+            return rule(stmt.with_children(children) if children else stmt, facts)
+
+        return run(visit(root, self))
+
     def _ranging(self, variable: Var, first: Form, extent: Form) -> Self:
         if any(leaf.reads for form in (first, extent) for leaf in form.leaves()):
             low, high = self.bounds_of(first)[0], self.bounds_of(first + extent)[1]
@@ -69,6 +80,8 @@ class Facts(Simplifier):
                 pending.append((part.operands[0], holds != (type(part) is Not)))
             elif type(part) is (And if holds else Or):
                 pending += [(part.b, holds), (part.a, holds)]
+            elif is_call(part, "tir.if_then_else") and part.args[1 + holds] is (FALSE if holds else TRUE):
+                pending += [(part.args[2 - holds], holds), (part.args[0], holds)]  # A lazy `and` or `or`.
             elif isinstance(part, Comparison) and (trust_memory or not part.reads):
                 forms += self._implied(part, holds)
         return self.with_nonnegative(*forms) if forms else self
@@ -125,3 +138,6 @@ class Facts(Simplifier):
 
     def maximum(self, a: Form, b: Form) -> Form:
         return rules.maximum(self, a, b)
+
+    def recombined(self, form: Form) -> Form:
+        return rules.recombine(self, form)

@@ -111,7 +111,9 @@ class Reader(Knowledge):
         if kind is Cast:
             if node.value.dtype.bits < node.dtype.bits:
                 return self.exact(node.value) if wraps else operands[0]
-            return operands[0] if wraps or node.value.dtype is INT64 else self.exact(node)
+            return (
+                operands[0] if wraps or (node.value.dtype is INT64 and not node.reads) else self.exact(node)
+            )
         a, b = operands
         if len(a.terms) + len(b.terms) > _LARGEST_FORM:
             return self._opaque(node)
@@ -124,7 +126,7 @@ class Reader(Knowledge):
             return a * b if a.size * b.size <= _LARGEST_FORM // 2 else self._opaque(node)
         if a.size + b.size > _LARGEST_FORM:
             return self._opaque(node)
-        if wraps:
+        if wraps or node.reads:  # What is worked out from loaded values is data, as in a hash.
             a, b = self.exact(node.a), self.exact(node.b)
         if kind is Div or kind is Mod:
             if not (self.nonnegative(a) and self.nonnegative(b)):

@@ -1,6 +1,7 @@
 """Tensor expressions: state the maths, then schedule its loops."""
 
-from tensorsched.te import broadcast
+from tensorsched.paths import lazy_names
+from tensorsched.te import broadcast, schedule
 from tensorsched.te.define import (
     compute,
     extern,
@@ -12,8 +13,13 @@ from tensorsched.te.define import (
     thread_axis,
     var,
 )
+from tensorsched.te.gradient import gradient
+from tensorsched.te.layout import AXIS_SEPARATOR
 from tensorsched.te.operation import ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp
+from tensorsched.te.schedule import Schedule, create_schedule
+from tensorsched.te.stage import Stage
 from tensorsched.te.tensor import Tensor, TensorSlice
+from tensorsched.te.tensor_intrin import TensorIntrin, decl_tensor_intrin
 from tensorsched.tir import (
     abs,
     acos,
@@ -81,3 +87,5 @@ from tensorsched.tir import (
     truncdiv,
     truncmod,
 )
+
+__getattr__, __dir__ = lazy_names(__name__)
