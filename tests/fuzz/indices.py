@@ -38,10 +38,11 @@ class Space:
         self.dice, self.sizes, self.axes = dice, sizes, dict(axes)
 
     def values(self, index):
-        """All that `index` can come to. There is nothing if an axis is empty."""
-        grids = np.meshgrid(*(np.arange(size.value) for size in self.axes.values()), indexing="ij")
-        scope = {"te": _NUMPY_TE, **self.sizes, **dict(zip(self.axes, grids, strict=True))}
-        return np.broadcast_to(eval(index, scope), [size.value for size in self.axes.values()])
+        """All that `index` can come to. An empty axis counts as 0, since at other sizes it is not empty."""
+        grids = np.meshgrid(*(np.arange(max(size.value, 1)) for size in self.axes.values()), indexing="ij")
+        return np.asarray(
+            eval(index, {"te": _NUMPY_TE, **self.sizes, **dict(zip(self.axes, grids, strict=True))})
+        )
 
     def index(self):
         dice = self.dice
@@ -82,7 +83,7 @@ class Space:
     def fitted(self, index, size):
         """`index` kept within `size`, and the conditions under which it may be read."""
         values = self.values(index)
-        if not values.size or (values.min() >= 0 and values.max() < size.value):
+        if self.axes.get(index) == size or (values.min() >= 0 and values.max() < size.value):
             return index, []
         way = self.dice.pick(["pad", "pad", "clamp", "wrap"]) if size.value else "pad"
         if way != "pad":

@@ -8,6 +8,8 @@ from tensorsched import te
 from tensorsched.te.relations import Split
 from tensorsched.te.schedule import create_schedule
 from tensorsched.tir import ForKind, IntImm
+from tensorsched.tir.expr import ProducerLoad
+from tensorsched.tir.traverse import post_order
 
 from .loops import Extent, Loop, Nests, is_ordered, is_ragged, reduces
 
@@ -89,12 +91,29 @@ class Scheduler(Nests):
         found = [self.readers(each) if each.is_inlined else [each] for each in self.graph.successors(stage)]
         return list(dict.fromkeys(reader for group in found for reader in group))
 
+    def deepest(self, stage):
+        """How many loops can be around `stage`. A reduction reads its `init` and ranges ahead of its loops."""
+        limit = math.inf
+        for reader in self.graph.successors(stage):
+            if reader.is_inlined:
+                limit = min(limit, self.deepest(reader))
+            elif getattr(reader.op, "reduce_axis", None):
+                early = post_order(*reader.op.reduction.init, *reader.op.expressions[len(reader.op.body) :])
+                if any(type(node) is ProducerLoad and self.s[node.producer] is stage for node in early):
+                    first = next(filter(reduces, reader.leaf_iter_vars))
+                    limit = min(limit, len(self.around[reader]) + reader.position(first))
+        return limit
+
     def scopes_at(self, stage, nests, depth):
         """The scopes in which `stage` may be put inside the first `depth` loops of its readers' nests."""
         outside = nests[0][:depth]
         inside = [loop for nest in nests for loop in nest[depth:]]
         site, owners = outside[-1], {loop.stage for loop in inside} | set(self.readers(stage))
-        if any(nest[:depth] != outside for nest in nests) or stage in self.stored:
+        if (
+            any(nest[:depth] != outside for nest in nests)
+            or stage in self.stored
+            or depth > self.deepest(stage)
+        ):
             return []
         if any(loop.kind is ForKind.VECTORIZED for loop in outside):
             return []
