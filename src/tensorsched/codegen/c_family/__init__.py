@@ -15,9 +15,7 @@ def print_c(functions: list[Function], unit: Unit) -> str:
     dialect = DIALECTS[functions[0].language]
     taken = [*dialect.helpers, *unit.externals, *(identifier(function.name) for function in unit.functions)]
     printer = FunctionPrinter(dialect, Names(taken), unit)
-    # C wants a function defined before its callers.
-    ordered = functions if functions[0].role is Role.KERNEL else functions[::-1]
-    code = "\n\n".join(map(printer.function, ordered))
+    code = "\n\n".join(map(printer.function, functions))
 
     used, imports = set(re.findall(r"\w+", code)), list(unit.imports["pragma_import_c"])
     imported = set(re.findall(r"\w+", " ".join(imports)))

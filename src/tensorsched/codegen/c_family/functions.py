@@ -16,7 +16,7 @@ from tensorsched.tir.expr import LT, IntImm, Var
 from tensorsched.tir.traverse import Task, run
 from tensorsched.transform.machine.rewriting import loop_end
 from tensorsched.transform.machine.storage import stored_dtype
-from tensorsched.transform.machine.unit import Function, Unit
+from tensorsched.transform.machine.unit import ROLLED_COPIES, Function, Role, Unit
 
 _DEEPEST_INDENT = 24
 _LONGEST_HEADING = 110
@@ -45,6 +45,8 @@ class FunctionPrinter(ValuePrinter):
             listed = ", ".join(parameters)
             if len(heading + listed) > _LONGEST_HEADING:
                 listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+            if function.role in (Role.CALLBACK, Role.INNER):
+                self.prototypes[function.name] = f"{heading}({listed});"
             self.line(f"{heading}({listed}) {{")
             for tag, (variable, _) in function.threads.items():
                 self.line(f"  {self._declared(variable)} = {self.dialect.indices[tag]};")
@@ -140,8 +142,8 @@ class FunctionPrinter(ValuePrinter):
         self.line("}")
 
     def _for(self, loop: nodes.For) -> Task[None]:
-        if loop.kind is nodes.ForKind.UNROLLED and type(loop.extent) is IntImm and loop.extent.value > 1:
-            self.line(self.dialect.unroll.format(count=min(loop.extent.value, 2**16 - 2)))
+        if loop.kind is nodes.ForKind.UNROLLED or ROLLED_COPIES in loop.annotations:
+            self.line(self.dialect.unroll.format(count=int(loop.annotations.get(ROLLED_COPIES, loop.extent))))
         with self.names.scope():
             first = self.plain(loop.min)[0]
             declared, test = self._declared(loop.loop_var), self.text(LT(loop.loop_var, loop_end(loop)))

@@ -78,7 +78,8 @@ class ValuePrinter:
         actual = self.pointer_of(node)
         if actual.element is element:
             return self.code(node)
-        return self._cast(self.pointer_type(Pointer(actual.scope, element)), self.code(node))
+        source = node.operands[0] if is_call(node, "tir.reinterpret") else node
+        return self._cast(self.pointer_type(Pointer(actual.scope, element)), self.code(source))
 
     def text(self, node: PrimExpr) -> str:
         return self.code(node)[0]

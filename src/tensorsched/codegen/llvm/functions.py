@@ -9,7 +9,7 @@ from tensorsched.codegen.llvm.values import ValuePrinter
 from tensorsched.codegen.names import identifier
 from tensorsched.codegen.refusals import cannot_print
 from tensorsched.tir import stmt as nodes
-from tensorsched.tir.expr import IntImm, Var
+from tensorsched.tir.expr import Var
 from tensorsched.tir.traverse import Task, run
 from tensorsched.transform.machine.storage import stored_dtype
 from tensorsched.transform.machine.unit import Function, Role, Unit
@@ -104,7 +104,7 @@ class FunctionPrinter(ValuePrinter):
         self.start(f"{name}.done")
 
     def _metadata(self, loop: nodes.For) -> str:
-        if loop.kind is not nodes.ForKind.UNROLLED or type(loop.extent) is not IntImm:
+        if loop.kind is not nodes.ForKind.UNROLLED:
             return ""
         name = f"!{len(self.declarations)}"
         self.declarations[name] = f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.full"}}}}'

@@ -91,12 +91,12 @@ class ValuePrinter:
         return ""
 
     def call_declared(
-        self, result: str, name: str, arguments: list[tuple[str, str]], remarks: str = ""
+        self, result: str, name: str, arguments: list[tuple[str, str]], remarks: str = "", flags: str = ""
     ) -> str:
         if name not in self.declarations:
             types = ", ".join(kind for kind, _ in arguments)
             self.declarations[name] = f'declare {result} @"{name}"({types}){remarks}'
-        return self.call(result, f'@"{name}"', [f"{kind} {value}" for kind, value in arguments])
+        return self.call(flags + result, f'@"{name}"', [f"{kind} {value}" for kind, value in arguments])
 
     def pair(self, node: PrimExpr) -> tuple[str, str]:
         return type_of(node.dtype), self.value(node)
@@ -126,6 +126,12 @@ class ValuePrinter:
         return self.call_declared(type_of(node.dtype), f"llvm.{name}.{suffix_of(node.dtype)}", arguments)
 
     def _extreme(self, node: nodes.Binary) -> str:
+        if node.dtype.is_float:
+            # Either zero will do, which on x86 saves half of the instructions.
+            name = f"llvm.{node.symbol}imum.{suffix_of(node.dtype)}"
+            return self.call_declared(
+                type_of(node.dtype), name, list(map(self.pair, node.operands)), flags="nsz "
+            )
         return self._intrinsic(("s" if node.dtype.is_signed else "u") + node.symbol, node)
 
     def _not(self, node: PrimExpr) -> str:

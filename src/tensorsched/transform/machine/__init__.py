@@ -11,6 +11,7 @@ from tensorsched.transform.machine.arguments import bind_arguments
 from tensorsched.transform.machine.assertions import lower_assertions
 from tensorsched.transform.machine.calls import lower_calls
 from tensorsched.transform.machine.halves import lower_halves
+from tensorsched.transform.machine.hoisting import hoist_indices
 from tensorsched.transform.machine.kernel_memory import lower_kernel_memory
 from tensorsched.transform.machine.kernels import outline_kernels
 from tensorsched.transform.machine.lanes import split_lanes
@@ -18,9 +19,11 @@ from tensorsched.transform.machine.library import lower_maths
 from tensorsched.transform.machine.naming import name_values
 from tensorsched.transform.machine.numbers import lower_numbers
 from tensorsched.transform.machine.packing import lower_packing
+from tensorsched.transform.machine.stages import outline_stages
 from tensorsched.transform.machine.storage import lower_storage
 from tensorsched.transform.machine.tasks import outline_tasks
 from tensorsched.transform.machine.unit import Function, Unit
+from tensorsched.transform.machine.unrolling import limit_unrolling
 from tensorsched.transform.machine.vector_memory import choose_vector_accesses
 from tensorsched.transform.machine.widening import widen_indices
 
@@ -40,9 +43,12 @@ PASSES: tuple[tuple[Callable[[Function, Unit], Function], tuple[str, ...]], ...]
     (lower_maths, _ALL),
     (lower_numbers, _ALL),  # The passes below must not add arithmetic that can wrap or trap.
     (lower_assertions, _ALL),
-    (outline_tasks, _CPU),  # After every proof, because a task no longer knows its loop's range.
-    (lower_allocations, _CPU),  # Each function has its own share of the stack.
     (widen_indices, _CPU),
+    (limit_unrolling, _ALL),
+    (outline_tasks, _CPU),  # After every proof, because a task no longer knows its loop's range.
+    (outline_stages, _CPU),
+    (lower_allocations, _CPU),  # Each function has its own share of the stack.
+    (hoist_indices, _C_FAMILY),  # LLVM's text is not for reading, and LLVM hoists by itself.
     (name_values, _ALL),
 )
 

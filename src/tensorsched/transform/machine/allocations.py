@@ -9,9 +9,10 @@ from tensorsched.limits import MAX_STACK_BYTES
 from tensorsched.tir.dtype import HANDLE, INT64
 from tensorsched.tir.expr import PrimExpr
 from tensorsched.tir.operators import const, maximum, minimum, truncdiv
-from tensorsched.tir.stmt import Allocate, Evaluate, IfThenElse, LetStmt, Stmt, sequence
+from tensorsched.tir.stmt import Allocate, Evaluate, IfThenElse, Stmt, sequence
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import map_children, statements
+from tensorsched.transform.machine.rewriting import with_bindings
 from tensorsched.transform.machine.tasks import is_return
 from tensorsched.transform.machine.unit import Function, Unit
 from tensorsched.transform.machine.words import service, to_word
@@ -57,10 +58,23 @@ def lower_allocations(function: Function, unit: Unit) -> Function:
             return sequence([*reversed(releases), stmt])
         if type(stmt) is not Allocate or id(stmt) not in pooled:
             return (yield from map_children(stmt, visit))
-        data = stmt.buffer_var
-        releases.append(Evaluate(service(abi.Context.RELEASE, data, on_device)))
-        body = yield visit(stmt.body)
-        memory = service(abi.Context.ALLOCATE, _bytes(stmt), on_device, dtype=HANDLE)
-        return LetStmt(data, memory, IfThenElse(to_word(data) != 0, sequence([body, releases.pop()])))
+        chain = [stmt]
+        while type(inner := chain[-1].body) is Allocate and not any(each.reads for each in inner.extents):
+            chain.append(inner)
+        asked = [each for each in chain if id(each) in pooled]
+        releases.append(
+            sequence(
+                Evaluate(service(abi.Context.RELEASE, each.buffer_var, on_device)) for each in asked[::-1]
+            )
+        )
+        body = yield visit(chain[-1].body)
+        for allocation in reversed(chain):
+            body = body if id(allocation) in pooled else allocation.replace(body=body)
+        # Once one request has failed so do all later ones, so only the last needs a check.
+        body = sequence([IfThenElse(to_word(asked[-1].buffer_var) != 0, body), releases.pop()])
+        requests = [service(abi.Context.ALLOCATE, _bytes(each), on_device, dtype=HANDLE) for each in asked]
+        return with_bindings(
+            [(each.buffer_var, memory) for each, memory in zip(asked, requests, strict=True)], body
+        )
 
     return function._replace(body=run(visit(function.body))) if pooled else function

@@ -26,7 +26,7 @@ from tensorsched.transform.machine.rewriting import (
     temporary,
 )
 from tensorsched.transform.machine.storage import converted, stored_dtype
-from tensorsched.transform.machine.unit import Function, Unit
+from tensorsched.transform.machine.unit import ROLLED_COPIES, Function, Unit
 from tensorsched.transform.machine.wide_copies import WideCopies
 
 
@@ -142,10 +142,10 @@ class _Lanes:
         scalar = self.scalars(lane)
         body: Stmt = BufferStore(buffer, converted(scalar(value), buffer.dtype), [scalar(index)])
         body = body if mask is None else IfThenElse(scalar(mask), body)
-        # A CPU's compiler makes vectors of a plain loop. A GPU's keeps arrays in registers only if unrolled.
-        return For(
-            lane, 0, value.dtype.lanes, ForKind.SERIAL if self.language == "c" else ForKind.UNROLLED, body
-        )
+        lanes = value.dtype.lanes
+        if self.language == "c":
+            return For(lane, 0, lanes, ForKind.SERIAL, body, annotations={ROLLED_COPIES: max(lanes // 8, 1)})
+        return For(lane, 0, lanes, ForKind.UNROLLED, body)  # Or its arrays would not be registers.
 
     def define(self, variable: Var, value: Any, facts: Facts) -> Stmt:
         place = self.whole(variable)

@@ -109,14 +109,14 @@ def _divide(kind: type, a: PrimExpr, b: PrimExpr, least_a: int, least_b: int) ->
     return result
 
 
-def _float_extreme(kind: type, a: PrimExpr, b: PrimExpr) -> PrimExpr:
+def _float_extreme(kind: type, a: PrimExpr, b: PrimExpr, is_native: bool) -> PrimExpr:
     """The choice is one x86 instruction, and keeps a NaN in `a`. That is a reduction's accumulator."""
     if type(_scalar(a)) is FloatImm:
         a, b = b, a
     chosen = Select(b < a if kind is Min else b > a, b, a)
     if type(_scalar(b)) is FloatImm and not math.isnan(_scalar(b).value):
         return chosen
-    return Select(maths.isnan(b), const(math.nan, a.dtype), chosen)
+    return kind(a, b) if is_native else Select(maths.isnan(b), const(math.nan, a.dtype), chosen)
 
 
 def _truncate(value: PrimExpr, dtype: DataType) -> PrimExpr:
@@ -210,7 +210,8 @@ class _Numbers:
     def on_floats(self, node: PrimExpr, operands: list[PrimExpr]) -> PrimExpr:
         kind = type(node)
         if kind in (Min, Max) and not (self.language == "cuda" and node.dtype is FLOAT32):
-            return _float_extreme(kind, *operands)
+            # LLVM's own operation keeps a NaN too, and it can make vectors of a reduction that uses it.
+            return _float_extreme(kind, operands[0], operands[1], is_native=self.language == "llvm")
         if kind in (Mod, FloorDiv, FloorMod):
             raise TVMError(f"`{node}` needs integers. Use te.floor(a / b) or te.fmod(a, b) on floats.")
         return rebuilt(node, operands)

@@ -30,6 +30,10 @@ for _name in (*_PURE, *_OPAQUE):
     register_op_attr(f"tir.{_name}", "TVectorizable", "half" in _name)
 
 
+# A loop's annotation: its compiler is to make vectors of it first, and only then this many copies.
+ROLLED_COPIES = "rolled_copies"
+
+
 class Role(Enum):
     ENTRY = "entry"  # The runtime calls it by name.
     CALLBACK = "callback"  # The runtime calls it by address.
@@ -61,7 +65,7 @@ class Function(NamedTuple):
 class Unit:
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
-        self.functions: list[Function] = []  # Callers come first.
+        self.functions: list[Function] = []  # The entry comes first.
         self.kernels: list[str] = []  # Their names, in the order of their numbers.
         self.signature = abi.Signature((), 0)
         self.messages: dict[str, int] = {}  # With their numbers.
