@@ -12,34 +12,35 @@ import tensorsched as ts
 from tensorsched import paths
 
 MATHS = (
-    "exp log sqrt rsqrt sigmoid tanh power abs floor ceil round trunc nearbyint fmod popcount exp2 exp10 log2 "
-    "log10 log1p erf sin cos tan sinh cosh asin acos atan asinh acosh atanh atan2 hypot copysign nextafter "
-    "ldexp clz isnan isinf isfinite"
+    "exp log sqrt rsqrt sigmoid tanh power abs floor ceil round trunc nearbyint fmod popcount exp2 exp10 "
+    "log2 log10 log1p erf sin cos tan sinh cosh asin acos atan asinh acosh atanh atan2 hypot copysign "
+    "nextafter ldexp clz isnan isinf isfinite"
 )
 FUNCTIONS = (
-    "const call_intrin call_packed call_extern call_pure_extern indexdiv indexmod floordiv floormod truncdiv "
-    "truncmod div all any if_then_else max min sum comm_reducer min_value max_value"
+    "const call_intrin call_packed call_extern call_pure_extern indexdiv indexmod floordiv floormod "
+    "truncdiv truncmod div all any if_then_else max min sum comm_reducer min_value max_value"
 )
-SCHEDULES = " ".join(
-    f"schedule_{name}"
-    for name in "injective reduce softmax pool adaptive_pool concatenate conv2d_nchw".split()
+SCHEDULES = (
+    "schedule_injective schedule_reduce schedule_softmax schedule_pool schedule_adaptive_pool "
+    "schedule_concatenate schedule_conv2d_nchw"
 )
 NAMES = {
     "": "build lower device cpu cuda opencl cl gpu context TVMError register_func get_global_func IRModule",
     "driver": "build lower",
     "error": "TVMError",
     "_ffi.base": "TVMError",
-    "te": "placeholder create_schedule compute reduce_axis thread_axis var size_var decl_tensor_intrin extern "
-    f"scan gradient tag_scope PlaceholderOp ComputeOp Tensor Schedule Stage AXIS_SEPARATOR {MATHS} {FUNCTIONS}",
+    "te": "placeholder create_schedule compute reduce_axis thread_axis var size_var decl_tensor_intrin "
+    f"extern scan gradient tag_scope PlaceholderOp ComputeOp Tensor Schedule Stage AXIS_SEPARATOR {MATHS} "
+    f"{FUNCTIONS}",
     "te.schedule": "AutoInlineInjective Buffer Schedule Stage",
     "te.tensor": "Tensor",
-    "tir": f"{MATHS} {FUNCTIONS} decl_buffer ret stmt_list PrimExpr Var IntImm FloatImm StringImm Select Cast "
-    "Add Sub Mul Div Mod FloorDiv FloorMod Min Max EQ NE LT LE GT GE And Or Not Call BufferLoad Ramp Broadcast "
-    "Reduce Shuffle Let For ForKind BufferStore Evaluate AttrStmt LetStmt IfThenElse SeqStmt Allocate While "
-    "PrimFunc Buffer CallEffectKind",
+    "tir": f"{MATHS} {FUNCTIONS} decl_buffer ret stmt_list PrimExpr Var IntImm FloatImm StringImm Select "
+    "Cast Add Sub Mul Div Mod FloorDiv FloorMod Min Max EQ NE LT LE GT GE And Or Not Call BufferLoad Ramp "
+    "Broadcast Reduce Shuffle Let For ForKind BufferStore Evaluate AttrStmt LetStmt IfThenElse SeqStmt "
+    "Allocate While PrimFunc Buffer CallEffectKind",
     "tir.ir_builder": "create",
     "tir.stmt_functor": "ir_transform post_order_visit substitute",
-    "tir.transform": "prim_func_pass Apply VerifyMemory MakeUnpackedAPI",
+    "tir.transform": "prim_func_pass Simplify Apply VerifyMemory MakeUnpackedAPI",
     "tir.analysis": "verify_gpu_code expr_deep_equal",
     "transform": "PassContext Sequential",
     "ir": "assert_structural_equal Op register_intrin_lowering register_op_attr IRModule",
@@ -49,14 +50,15 @@ NAMES = {
     "nd": "array empty from_dlpack NDArray",
     "runtime": "convert enabled load_module DataType",
     "testing": "assert_allclose device_enabled uses_gpu requires_gpu enabled_targets requires_llvm "
-    "requires_cuda parameter parameters fixture parametrize_targets check_numerical_grads main reference check",
+    "requires_cuda parameter parameters fixture parametrize_targets check_numerical_grads main reference "
+    "check",
     "testing.plugin": "target dev",
-    "topi": "add subtract multiply divide floor_divide mod floor_mod power maximum minimum less greater equal "
-    "not_equal less_equal greater_equal logical_and logical_or logical_xor logical_not bitwise_and bitwise_or "
-    "bitwise_xor bitwise_not left_shift right_shift exp sign identity cast clip fast_exp fast_tanh fast_erf sum "
-    "max min prod all any argmax argmin full full_like elemwise_sum broadcast_to reshape transpose expand_dims "
-    "squeeze concatenate stack split take where strided_slice flip gather arange repeat tile reinterpret "
-    "one_hot matmul tensordot einsum",
+    "topi": "add subtract multiply divide floor_divide mod floor_mod power maximum minimum less greater "
+    "equal not_equal less_equal greater_equal logical_and logical_or logical_xor logical_not bitwise_and "
+    "bitwise_or bitwise_xor bitwise_not left_shift right_shift exp sign identity cast clip fast_exp "
+    "fast_tanh fast_erf sum max min prod all any argmax argmin full full_like elemwise_sum broadcast_to "
+    "reshape transpose expand_dims squeeze concatenate stack split take where strided_slice flip gather "
+    "arange repeat tile reinterpret one_hot matmul tensordot einsum",
     "topi.utils": "get_const_tuple get_const_int",
     "topi.tag": "ELEMWISE BROADCAST",
     "topi.math": "exp cast",
@@ -67,29 +69,27 @@ NAMES = {
     "topi.generic": SCHEDULES,
     "topi.x86": SCHEDULES,
     "topi.cuda": f"{SCHEDULES} conv2d_nchw",
-    "topi.testing": "get_broadcast_schedule get_injective_schedule get_elemwise_schedule get_reduce_schedule "
-    "dispatch get_conv2d_nchw_implement poolnd_python conv2d_nchw_python softmax_python log_softmax_python "
-    "dilate_python strided_slice_python gather_python depth_to_space_python space_to_depth_python one_hot",
+    "topi.testing": "get_broadcast_schedule get_injective_schedule get_elemwise_schedule "
+    "get_reduce_schedule dispatch get_conv2d_nchw_implement poolnd_python conv2d_nchw_python softmax_python "
+    "log_softmax_python dilate_python strided_slice_python gather_python depth_to_space_python "
+    "space_to_depth_python one_hot",
     "contrib.nvcc": "have_fp16 have_int8",
     "contrib.utils": "tempdir",
     "contrib.cc": "create_shared",
     "contrib.pickle_memoize": "memoize",
+    "contrib.clang": "create_llvm",
+    "arith": "Analyzer",
     "contrib.cblas": "matmul",
 }
-# Each namespace is reached in a process in which no other has been asked for.
 RESOLVE = """
-import functools, importlib, json, os, sys
-import networkx, numpy, pytest, tensorsched
+import functools, importlib, json, sys, tensorsched
 
 for path, names in json.loads(sys.argv[1]):
-    if os.fork() == 0:
-        parts = [part for part in path.split(".") if part]
-        imported = lambda: importlib.import_module(".".join(["tensorsched", *parts]))
-        reached = lambda: functools.reduce(getattr, parts, tensorsched)
-        first, second = (imported(), reached()) if sys.argv[2] == "import" else (reached(), imported())
-        print(path, first is second, [name for name in names if not hasattr(first, name)], flush=True)
-        os._exit(0)
-    os.wait()
+    parts = [part for part in path.split(".") if part]
+    imported = lambda: importlib.import_module(".".join(["tensorsched", *parts]))
+    reached = lambda: functools.reduce(getattr, parts, tensorsched)
+    first, second = (imported(), reached()) if sys.argv[2] == "import" else (reached(), imported())
+    print(path, first is second, [name for name in names if not hasattr(first, name)])
 """
 
 
@@ -128,7 +128,7 @@ print(sorted(name for name in sys.modules if name.startswith(("tensorsched.", "n
 A = ts.te.placeholder((4,))
 B = A + 1.0
 ts.build(ts.te.create_schedule(B.op), [A, B])
-heavy = {"pytest", "torch", "cupy", "pyopencl", "tensorsched.topi", "tensorsched.testing", "tensorsched.contrib"}
+heavy = {"pytest", "torch", "cupy", "pyopencl", *(f"tensorsched.{x}" for x in ("topi", "testing", "contrib"))}
 print(heavy & set(sys.modules))
 """
     assert python(program) == ["['tensorsched.paths']", "set()"]

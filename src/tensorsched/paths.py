@@ -18,6 +18,9 @@ from typing import Any
 ALIASES = {
     "nd": "runtime.ndarray",
     "instrument": "transform.instrument",
+    "ir.base": "ir",
+    "ir.expr": "ir",
+    "ir.op": "ir",
     "ir.instrument": "transform.instrument",
     "ir.module": "tir.function",
     "ir.transform": "transform",

@@ -42,6 +42,15 @@ def test_conv2d_with_its_schedule(target):
     assert conv2d is topi.cuda.conv2d_nchw
 
 
+def test_traverse_inline_stops_at_the_first_reduction():
+    product = topi.matmul(topi.exp(te.placeholder((4, 4))), te.placeholder((4, 4)))
+    out = topi.nn.relu(product + product)
+    s, met = te.create_schedule(out.op), []
+    topi.utils.traverse_inline(s, out.op, lambda op: met.append(op.name))
+    assert met == ["T_matmul", "T_add", "T_relu"]
+    assert [stage.name for stage in s.stages if stage.is_inlined] == ["T_add"]
+
+
 def test_dispatch_takes_the_first_key_that_it_has():
     table = {"generic": 0, "gpu": 1, "cuda": 2}
     assert [topi.testing.dispatch(target, table) for target in ("llvm", "opencl", "cuda")] == [0, 1, 2]

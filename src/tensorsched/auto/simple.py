@@ -153,7 +153,9 @@ def _vectorize(stage: Stage, axes: Sequence[IterVar], may_factor: bool) -> None:
     is_scalar = all(node.dtype.lanes == 1 for node in (*op.body, *_loads(op)))
     by_columns = bool(axes) and _is_box(op) and (not op.reduce_axis or _runs_along(op, axes[-1]))
     if is_scalar and by_columns and _count(axes[-1:]) > 1:
-        outer[-1], lane = stage.split(axes[-1], factor=int(min(_LANES, _count(axes[-1:]))))
+        # Several vectors of sums at once hide each one's latency.
+        lanes = 4 * _LANES if op.reduce_axis and _count(axes[-1:]) >= 16 * _LANES else _LANES
+        outer[-1], lane = stage.split(axes[-1], factor=int(min(lanes, _count(axes[-1:]))))
         stage.reorder(*op.reduce_axis, lane)
         stage.vectorize(lane)
     elif is_scalar and may_factor and _may_interleave(stage) and _runs_along(op, op.reduce_axis[-1]):

@@ -81,13 +81,21 @@ class Module(functools.partial[None]):
         return "\n".join(function.get_source(fmt) for function in self._functions)
 
     def time_evaluator(
-        self, func_name: str, dev: devices.Device, number: int = 10, repeat: int = 1, min_repeat_ms: float = 0
+        self,
+        func_name: str,
+        dev: Any = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+        ctx: Any = None,
     ) -> Callable[..., timing.BenchmarkResult]:
         """A function that warms up with one call, and then times `repeat` runs of `number` calls.
 
-        A run that takes less than `min_repeat_ms` is made again with more calls.
+        A run that takes less than `min_repeat_ms` is made again with more calls. `ctx` is the older `dev`.
         """
-        return timing.time_evaluator(self[func_name], devices.device(dev), number, repeat, min_repeat_ms)
+        return timing.time_evaluator(
+            self[func_name], devices.device(dev or ctx), number, repeat, min_repeat_ms
+        )
 
     def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
         """Write an object file ("o") that links into a loadable library, or a form of `get_source`."""

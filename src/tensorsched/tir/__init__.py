@@ -13,6 +13,7 @@ from tensorsched.tir.calls import (
     likely,
     ret,
 )
+from tensorsched.tir.calls import storage_sync as tvm_storage_sync
 from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import (
     EQ,
@@ -143,4 +144,5 @@ from tensorsched.tir.stmt import (
     stmt_list,
 )
 
+pow = power
 __getattr__, __dir__ = lazy_names(__name__)

@@ -135,7 +135,7 @@ class Immediate(PrimExpr):
     __slots__ = ("value",)
     value: Any
 
-    def __hash__(self) -> int:  # type: ignore[override]
+    def __hash__(self) -> int:
         return hash(self.value)
 
     def __bool__(self) -> bool:

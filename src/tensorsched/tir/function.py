@@ -57,12 +57,12 @@ class PrimFunc:
     def same_as(self, other: Any) -> bool:
         return self is other
 
-    def script(self, name: str | None = None) -> str:
+    def script(self, name: str | None = None, **_style: Any) -> str:
         from tensorsched.tir.printer import format_func
 
         return format_func(self, name or self.attrs.get("global_symbol", "main"))
 
-    def show(self) -> None:
+    def show(self, **_style: Any) -> None:
         print(self.script())
 
     def __repr__(self) -> str:
@@ -93,10 +93,13 @@ class IRModule:
     def update(self, other: IRModule) -> None:
         self.functions.update(other.functions)
 
-    def script(self) -> str:
+    def script(self, **_style: Any) -> str:
+        """The module as text. TVM's options for its style are ignored."""
         return "\n\n".join(func.script(name) for name, func in self.functions.items())
 
-    def show(self) -> None:
+    astext = script
+
+    def show(self, **_style: Any) -> None:
         print(self.script())
 
     def __repr__(self) -> str:

@@ -13,10 +13,12 @@ from tensorsched.arith import Facts
 from tensorsched.te.define import refusal
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.expr import IntImm, convert
-from tensorsched.tir.operators import unravel
+from tensorsched.tir.operators import ceildiv, unravel
 from tensorsched.tir.reducer import as_tuple
+from tensorsched.tir.traverse import Task, run
+from tensorsched.topi.tag import is_injective
 
-prod, unravel_index = math.prod, unravel
+prod, unravel_index, ceil_div = math.prod, unravel, ceildiv
 
 
 def simplify(expr: Any) -> Any:
@@ -46,6 +48,26 @@ def ravel_index(indices: Sequence[Any], shape: Sequence[Any]) -> Any:
     """The position of an element in row-major order."""
     pairs = zip(indices, shape, strict=True)
     return functools.reduce(lambda position, pair: position * pair[1] + pair[0], pairs, convert(0))
+
+
+def traverse_inline(s: Any, final_op: Any, callback: Callable[[Any], Any]) -> None:
+    """Inline the stages with injective tags that lead to `final_op`, for a hand-written schedule.
+
+    `callback` gets each of those and each stage that they read, producers first.
+    """
+    seen = set()
+
+    def visit(op: Any) -> Task[None]:
+        seen.add(op)
+        if is_injective(op.tag):
+            if op not in s.outputs:
+                s[op].compute_inline()
+            for tensor in op.input_tensors:
+                if isinstance(tensor.op, te.ComputeOp) and tensor.op not in seen:
+                    yield visit(tensor.op)
+        callback(op)
+
+    run(visit(final_op))
 
 
 def define(shape: Any, element: Callable[..., Any], name: str, tag: str) -> Any:

@@ -10,4 +10,5 @@ from tensorsched.transform.context import (
     prim_func_pass,
 )
 from tensorsched.transform.make_unpacked_api import MakeUnpackedAPI
+from tensorsched.transform.named import Simplify
 from tensorsched.transform.verify_memory import VerifyMemory

@@ -15,12 +15,19 @@ LAST_PHASE = 3
 # The type of each key's value, or for a group of options the type of each.
 _CONFIG_KEYS: dict[str, Any] = {
     "tir.add_lower_pass": list | tuple,
-    "tir.UnrollLoop": {"auto_max_step": int, "explicit_unroll": int},
+    "tir.UnrollLoop": dict.fromkeys(
+        ("auto_max_step", "explicit_unroll", "auto_max_depth", "auto_max_extent"), int
+    ),
     "tir.LoopPartition": {"partition_const_loop": int},
     "tir.noalias": int,
     "tir.disable_vectorize": int,
     "tir.instrument_bound_checkers": int,
     "tir.disable_assert": int,
+    # These tune passes of TVM's that work differently here. They are accepted and change nothing.
+    "tir.InjectDoubleBuffer": {"split_loop": int},
+    "tir.detect_global_barrier": int,
+    "tir.disable_cse_tir": int,
+    "tir.use_async_copy": int,
 }
 _entered: contextvars.ContextVar[tuple[PassContext, ...]] = contextvars.ContextVar("contexts", default=())
 
