@@ -80,7 +80,7 @@ def erf_limit(precision: int) -> int:
 
 
 def remez(samples: list[tuple], count: int) -> tuple[list, mp.mpf]:
-    """The `count` coefficients with the least weighted error on (x, target, weight) samples, and that error."""
+    """The `count` coefficients of least weighted error on (x, target, weight) samples, and that error."""
     chosen = [(2 * n + 1) * len(samples) // (2 * count + 2) for n in range(count + 1)]
     while True:
         # Make the error alternate in sign at the chosen samples, then move those to its peaks.
@@ -112,7 +112,7 @@ def rounded(value: mp.mpf, bits: int, rounding: str = "n") -> float:
 
 
 def pieces(value: mp.mpf, count: int, precision: int, spare_bits: int) -> list[float]:
-    """Floats that add up to `value`. All but the last can be multiplied exactly by an integer of `spare_bits`."""
+    """Floats that add up to `value`. Each but the last, times an integer of `spare_bits`, is exact."""
     if count == 1:
         return [rounded(value, precision)]
     head = rounded(value, precision - spare_bits, "d")
