@@ -89,8 +89,14 @@ class Nests:
     def free(self, stage):
         return [axis for axis in stage.leaf_iter_vars if axis not in self.steps and not Loop(stage, axis).tag]
 
+    def factor(self, stage, axis):
+        """It may exceed the extent, unless most of the stage's iterations are idle already."""
+        size, roots = self.dice.weighted(_FACTORS), [*stage.op.axis, *stage.op.reduce_axis]
+        is_sparse = self.points(stage.leaf_iter_vars) > 6 * self.points(roots)
+        return min(size, self.points([axis])) if is_sparse else size
+
     def split(self, stage, axis, size=None, way=None):
-        size = size or self.dice.weighted(_FACTORS)
+        size = size or self.factor(stage, axis)
         way = way or self.dice.weighted({"factor": 3, "nparts": 1})
         most, is_constant = self.extent(axis)
         parts = stage.split(axis, **{way: size})
@@ -136,7 +142,7 @@ class Nests:
                     self.tile(stage, pair)
 
     def tile(self, stage, pair):
-        sizes = [self.dice.weighted(_FACTORS) for _ in pair]
+        sizes = [self.factor(stage, axis) for axis in pair]
         whole = list(map(self.extent, pair))
         outer = [
             Extent(-(-each.most // size), each.is_constant) for each, size in zip(whole, sizes, strict=True)

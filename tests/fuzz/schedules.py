@@ -121,17 +121,33 @@ class Scheduler(Nests):
             return ["", "local", "global"]
         if not any(loop.tag for loop in outside):
             return ["global"]
-        is_tile = stage in self.tiles and all(self.extent(loop.axis).is_constant for loop in inside)
-        if not all(type(extent) is IntImm for extent in stage.op.output(0).shape) and not is_tile:
+        is_fixed = all(type(extent) is IntImm for extent in stage.op.output(0).shape)
+        if not is_fixed and not self.is_constant_tile(stage, nests[0], depth):
             return []
         scopes = []
         if not any(loop.tag for loop in inside) and all(e.scope != "shared" for e in owners - {site.stage}):
             scopes.append("local")
         diverges = any(loop.stage.scope == "shared" or is_ragged(loop.stage) for loop in outside)
         is_in_block = not any(loop.tag.startswith("block") for loop in inside)
-        if is_in_block and not diverges and self.shared_bytes + self.bytes_of(stage) <= _MAX_SHARED_BYTES:
+        if (
+            is_fixed
+            and is_in_block
+            and not diverges
+            and self.shared_bytes + self.bytes_of(stage) <= _MAX_SHARED_BYTES
+        ):
             scopes += ["shared"] * 2
         return scopes
+
+    def is_constant_tile(self, stage, nest, depth):
+        """Whether the extents that will be inferred for `stage` are sure to be constants."""
+        reader = nest[depth - 1].stage
+        return (
+            stage in self.tiles
+            and list(self.graph.successors(stage)) == [reader]
+            and all(type(relation) is Split for relation in reader.relations)
+            and all(self.extent(loop.axis).is_constant for loop in nest[depth:])
+            and not (stage.domain or reader.domain)
+        )
 
     def bytes_of(self, stage):
         return 2 * self.points(stage.op.axis) * sum(tensor.dtype.bytes for tensor in stage.op.outputs)
@@ -171,11 +187,7 @@ class Scheduler(Nests):
         stage.compute_at(site.stage, site.axis)
         stage.set_scope(dice.pick(scopes if scopes and not self.allows(False) else ["", "local", "shared"]))
         self.around[stage] = nests[0][:depth]
-        # The extents are now inferred. Those of a tile under constant loops are sure to be constant.
-        is_plain = all(type(relation) is Split for relation in site.stage.relations)
-        is_constant = stage in self.tiles and is_plain and self.readers(stage) == [site.stage]
-        is_constant = is_constant and all(self.extent(loop.axis).is_constant for loop in nests[0][depth:])
-        is_constant = is_constant and stage.scope != "shared" and not stage.domain and not site.stage.domain
+        is_constant = stage.scope != "shared" and self.is_constant_tile(stage, nests[0], depth)
         for axis in [*stage.op.axis, *(each for each in stage.leaf_iter_vars if not reduces(each))]:
             most, was_constant = self.extent(axis)
             self.extents[axis] = Extent(most, is_constant and was_constant)

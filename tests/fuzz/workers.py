@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import faulthandler
 import multiprocessing
 import random
+import tempfile
 import time
 from multiprocessing.connection import wait
 
@@ -15,9 +17,14 @@ def numbered_case(options, number):
     return Case(Dice(random.Random(f"{options.seed} {number}").randrange), options.target)
 
 
-def serve(options, pipe):
-    for number in iter(pipe.recv, None):
-        pipe.send(numbered_case(options, number).run())
+def serve(options, pipe, log_path):
+    with open(log_path, "w") as log:
+        faulthandler.enable(log, all_threads=False)
+        for number in iter(pipe.recv, None):
+            faulthandler.dump_traceback_later(0.9 * options.timeout, file=log)
+            verdict = numbered_case(options, number).run()
+            faulthandler.cancel_dump_traceback_later()
+            pipe.send(verdict)
 
 
 class Worker:
@@ -25,8 +32,9 @@ class Worker:
 
     def __init__(self, options):
         context = multiprocessing.get_context("spawn")  # A GPU driver does not survive a fork.
+        self.log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115  (gets the stack of a crash or a hang)
         self.pipe, other_end = context.Pipe()
-        self.process = context.Process(target=serve, args=(options, other_end), daemon=True)
+        self.process = context.Process(target=serve, args=(options, other_end, self.log.name), daemon=True)
         self.process.start()
         other_end.close()
 
@@ -38,6 +46,7 @@ class Worker:
     def stop(self):
         self.process.kill()
         self.process.join()
+        self.log.close()
 
 
 def verdicts(options):
@@ -74,4 +83,6 @@ def _verdict_of(worker, options):
         worker.process.join()
         fault = f"the process died with status {worker.process.exitcode}"
     case = numbered_case(options, worker.number)
-    return Verdict(FAILED, case.scheduler.is_legal, fault, f"{case.program()}# {fault}\n")
+    frames = [f"# {line}" for line in worker.log if "File" in line][:5]
+    fault += f" in {frames[0].split()[-1]}" if frames else ""
+    return Verdict(FAILED, case.scheduler.is_legal, fault, f"{case.program()}# {fault}\n{''.join(frames)}")
