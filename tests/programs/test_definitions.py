@@ -127,7 +127,6 @@ def test_indices_that_reshape_and_slice():
     close(out.asnumpy(), a[:, 2::2])
 
 
-@pytest.mark.xfail(reason="the bounds check ignores auto_broadcast", strict=True)
 def test_buffers_that_broadcast_at_the_call():
     A, B = (te.placeholder((te.size_var("rows"), te.size_var("columns")), name=name) for name in "AB")
     C = te.compute((te.size_var("n"), te.size_var("m")), lambda i, j: A[i, j] + B[i, j], name="C")

@@ -68,12 +68,7 @@ def bind_all(stage, axes, tags):
     "size",
     [
         64,
-        pytest.param(
-            50,
-            marks=pytest.mark.xfail(
-                reason="an unrolled copy to shared memory gets a barrier inside", strict=True
-            ),
-        ),
+        50,
     ],
 )
 def test_matmul_with_shared_and_local_tiles(target, size):

@@ -71,7 +71,7 @@ class Simplifier(Writer):
         if expr.reads or not (is_arithmetic(expr) or (isinstance(expr, Var) and expr in self.intervals)):
             return expr
         form = self.congruent(expr)
-        if not all(isinstance(leaf, Var) for leaf in form.leaves()):
+        if form.atom is expr or not all(isinstance(leaf, Var) for leaf in form.leaves()):
             return expr
         return (
             self.expr(form, expr.dtype) if expr.dtype is INT64 or self.fits(form, expr.dtype.limits) else expr

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tensorsched.error import TVMError, located
+from tensorsched.error import Span, TVMError, located
 from tensorsched.tir.axis import THREAD_TAGS
 from tensorsched.tir.calls import storage_sync
 from tensorsched.tir.expr import BufferLoad, IntImm, PrimExpr, Var, is_call
@@ -68,6 +68,7 @@ class _Access(NamedTuple):
     place: object
     writes: bool
     waits: bool = True
+    line: Span | None = None  # Stores from one line are copies or versions of one store.
 
 
 class _Flow(NamedTuple):
@@ -87,9 +88,12 @@ class _Flow(NamedTuple):
 _BARRIER = _Flow(is_sealed=True)
 
 
-def _clash(earlier: Iterable[_Access], later: Iterable[_Access], two_writes: bool = True) -> bool:
+def _clash(earlier: Iterable[_Access], later: Iterable[_Access]) -> bool:
     return any(
-        a.data is b.data and a.place != b.place and (a.writes != b.writes or (a.writes and two_writes))
+        a.data is b.data
+        and a.place != b.place
+        and (a.writes or b.writes)
+        and (a.line is None or a.line != b.line)
         for b in later
         if b.waits
         for a in earlier
@@ -133,7 +137,7 @@ class _Kernel:
 
         accesses = [_Access(load.buffer.data, place(load), False) for load in _shared_loads(stmt)]
         if type(stmt) is BufferStore and _is_shared(stmt.buffer.data):
-            accesses.append(_Access(stmt.buffer.data, place(stmt), True, waits))
+            accesses.append(_Access(stmt.buffer.data, place(stmt), True, waits, stmt.span))
         elif type(stmt) is Evaluate:
             # Nothing is known of what a call does with an address.
             escaping = filter(_is_shared, escaping_memory(stmt))
@@ -166,8 +170,7 @@ class _Kernel:
                 [] if type(stmt) is not IfThenElse else conjuncts(_branch_condition(stmt.condition, position))
             )
             child, flow = yield self.visit(child, (*guards, *chosen), waits)
-            # Two stores that go round a loop together are versions of one store.
-            if type(stmt) in (For, While) and _clash(flow.last, flow.first | own.first, two_writes=False):
+            if type(stmt) in (For, While) and _clash(flow.last, flow.first | own.first):
                 child, flow = sequence([_barrier(), child]), _BARRIER.then(flow)
             child, flow = _following(own, child, flow)
             children.append(child)

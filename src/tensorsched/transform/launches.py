@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from tensorsched.analysis.gpu_limits import gpu_limit_violations
+from tensorsched.error import Span, user_span
 from tensorsched.limits import MAX_LOCAL_BYTES
 from tensorsched.target import Target
 from tensorsched.tir.function import PrimFunc
@@ -27,7 +28,8 @@ def check_device_limits(func: PrimFunc, target: Target) -> PrimFunc:
     if not problems:
         return func
     message = f"{func.attrs['global_symbol']} cannot run on {target.kind.name}. {' '.join(problems)}"
-    warnings.warn(message, stacklevel=2)
+    span = user_span() or Span(__file__, 0)
+    warnings.warn_explicit(message, UserWarning, span.file, span.line)
     return func.with_attr("refusal", message)
 
 

@@ -84,7 +84,7 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
     """The loops of `schedule` as a function of `args`, with indices still multi-dimensional."""
     arguments = _arguments(schedule, args, binds)
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    graph = Graph(schedule, tensors)
+    graph = Graph(schedule, tensors, [tensor for tensor, buffer in binds.items() if buffer.buffer_type])
     buffers = {tensor: binds.get(tensor) or argument_buffer(graph, tensor) for tensor in tensors}
     planner = Planner(graph)
     for stage in schedule.stages:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ from tensorsched.tir.traverse import rebuilt, touches_memory
 
 # (message): stands for the value of a load that is out of bounds, until `lower_checks` makes it an assertion.
 register_op_attr("tir.fault", "TCallEffectKind", CallEffectKind.Pure)
+
+
+Limits = Callable[[Tensor], Sequence[PrimExpr]]  # For each axis, the first index that may not be read.
 
 
 class Requirement(NamedTuple):
@@ -54,9 +58,7 @@ class _GuardedFacts(dict[Guard, Facts]):
 class _Loads:
     """The loads of one expression that are not plainly within `limits`, with the guards around them."""
 
-    def __init__(
-        self, expr: PrimExpr, facts: Facts, limits: Callable[[Tensor], Sequence[PrimExpr]] = shape_of
-    ) -> None:
+    def __init__(self, expr: PrimExpr, facts: Facts, limits: Limits) -> None:
         self.placement, self.limits = Placement([expr], written_outcomes, touches_memory), limits
         self.facts = _GuardedFacts({self.placement.root: facts})
         self.doubtful: set[int] = set()  # Such loads, and all that holds one.
@@ -69,6 +71,11 @@ class _Loads:
         for axis, (index, extent) in enumerate(zip(load.indices, self.limits(load.producer), strict=True)):
             if margins := _margins(self.facts[guard], index, extent):
                 yield axis, margins
+
+
+def as_written(index: PrimExpr) -> str:
+    """An index without the casts that widening has added."""
+    return re.sub(r"\bint64\(([\w.-]+)\)", r"\1", str(index))
 
 
 def _out_of_bounds(definition: Definition, tensor: Tensor, axis: int, index: str) -> str:
@@ -104,7 +111,9 @@ def _at_every_point(definition: Definition, context: Context, margin: Form) -> P
     return any_of(*(facts.is_nonnegative(-extent) for extent in loops.values()), facts.is_nonnegative(least))
 
 
-def audit(definition: Definition, is_all_needed: Callable[[], bool]) -> tuple[list[Requirement], bool]:
+def audit(
+    definition: Definition, limits: Limits, is_all_needed: Callable[[], bool]
+) -> tuple[list[Requirement], bool]:
     """What the loads of a user's definition require of a call, and whether that is all that they need."""
     requirements, doubts = [], []
 
@@ -112,7 +121,7 @@ def audit(definition: Definition, is_all_needed: Callable[[], bool]) -> tuple[li
         facts = definition.facts(context.axes)
         if not expr.reads or any(facts.form(definition.extents[axis]).value == 0 for axis in context.axes):
             return expr
-        loads = _Loads(expr, facts.assuming(context.condition))
+        loads = _Loads(expr, facts.assuming(context.condition), limits)
         for load in loads.placement.nodes:
             if type(load) is ProducerLoad and id(load) in loads.doubtful:
                 for guard in loads.placement.guards(load):
@@ -130,7 +139,7 @@ def audit(definition: Definition, is_all_needed: Callable[[], bool]) -> tuple[li
         if condition is None or (condition is FALSE and not is_all_needed()):
             doubts.append(load)  # The elements at fault may be ones that nothing reads.
             return
-        index = str(definition.sizes.facts.index(load.indices[axis])).replace("i64", "")
+        index = as_written(load.indices[axis])
         message = _out_of_bounds(definition, load.producer, axis, f"the index `{index}`")
         if condition is FALSE:
             raise TVMError(message)
@@ -140,7 +149,7 @@ def audit(definition: Definition, is_all_needed: Callable[[], bool]) -> tuple[li
     return requirements, not doubts
 
 
-def protect(definition: Definition, limits: Callable[[Tensor], Sequence[PrimExpr]] | None) -> None:
+def protect(definition: Definition, limits: Limits | None) -> None:
     """Evaluate a load only under the guards that it relies on, and check it against `limits` if given."""
 
     def protected(expr: PrimExpr, context: Context) -> PrimExpr:

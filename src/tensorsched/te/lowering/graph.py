@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 import networkx
 
 from tensorsched.arith import Facts, Form
+from tensorsched.limits import MAX_ELEMENTS
 from tensorsched.te.lowering import checks
 from tensorsched.te.lowering.checks import Requirement, shape_of
 from tensorsched.te.lowering.definition import Definition, Sizes
@@ -18,12 +19,22 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.dtype import INT64
 from tensorsched.tir.expr import TRUE, PrimExpr, ProducerLoad, Var
 from tensorsched.tir.guards import Placement, written_outcomes
+from tensorsched.tir.operators import if_then_else
 from tensorsched.tir.traverse import touches_memory
 
 
 class Graph:
-    def __init__(self, schedule: Schedule, arguments: Collection[Tensor]) -> None:
+    def __init__(
+        self, schedule: Schedule, arguments: Collection[Tensor], broadcast: Collection[Tensor]
+    ) -> None:
         self.schedule = schedule
+        # Arguments whose axes of extent 1 take any index. A cache of one would hold just the one element.
+        self.broadcast = set(broadcast).difference(
+            tensor
+            for stage in schedule.stages
+            if stage.derived_from is None
+            for tensor in stage.op.input_tensors
+        )
         self.arguments = set(arguments)
         shapes = [tensor.shape for op in schedule.user_ops for tensor in op.outputs]
         self.sizes = Sizes([*shapes, *(tensor.shape for tensor in arguments)])
@@ -81,6 +92,8 @@ class Graph:
         stage, limits = self.schedule[tensor], shape_of(tensor)
         if self.is_state(stage) or self.is_update(stage):
             limits[0] = self.times[self.scan_parts[stage][0]] + self.is_update(stage) * 1
+        if tensor in self.broadcast:
+            return [if_then_else(extent.equal(1), MAX_ELEMENTS, extent) for extent in limits]
         return limits
 
     def definition(self, stage: Stage) -> Definition:
@@ -91,7 +104,9 @@ class Graph:
             if origin not in self._is_proved and stage not in self.cells:
                 written = definition if origin is stage.op else Definition(origin, [], self.sizes)
                 requirements, self._is_proved[origin] = checks.audit(
-                    written, lambda: self.is_kept(self.schedule[origin]) or origin in self.read_in_full
+                    written,
+                    self._limits,
+                    lambda: self.is_kept(self.schedule[origin]) or origin in self.read_in_full,
                 )
                 self.requirements += requirements
             needs_checks = stage in self.cells or not self._is_proved[origin]

@@ -62,7 +62,7 @@ class Loop:
 
     @property
     def tag(self) -> str:
-        return self.marks.thread.thread_tag if self.marks.thread else ""
+        return self.marks.thread.thread_tag if self.marks.thread is not None else ""
 
     @property
     def is_launched(self) -> bool:

@@ -42,7 +42,7 @@ class Plan:
         is_shared = any(axis.iter_type == IterVar.CommReduce and is_launched(marks) for axis, marks in leaves)
         for axis, marks in leaves:
             extent = extents.get(axis, ONE)
-            name = marks.thread.var.name if marks.thread else axis.var.name
+            name = marks.thread.var.name if marks.thread is not None else axis.var.name
             variable = Var(name, sizes.dtype_for(extent))
             ragged = is_ragged or (outer is not None and outer.is_ragged)
             loop = outer = Loop(stage, axis, marks, variable, extent, self.kernel, outer, sizes, ragged)
@@ -162,9 +162,10 @@ class ComputePlan(Plan):
     def _longest(self, axis: IterVar) -> Form:
         """The extent of a reduction's loop. One that varies runs to its greatest value, under a guard."""
         definition, sizes = self.definition, self.graph.sizes.facts
-        extent = sizes.form(definition.extents[axis])
+        extent = sizes.unbounded(definition.extents[axis])
         loops = {
-            variable: sizes.form(definition.extents[each]) for each, variable in definition.variables.items()
+            variable: sizes.unbounded(definition.extents[each])
+            for each, variable in definition.variables.items()
         }
         if definition.extents[axis].reads or extent.variables.isdisjoint(loops):
             return extent
