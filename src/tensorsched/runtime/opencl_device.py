@@ -161,6 +161,9 @@ class _Launcher:
         options = ["-w"]
         if gpu.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if gpu.device.platform.name == "Portable Computing Language" and "barrier(" in code.source:
+            # Its optimiser joins branches on a thread's index across barriers, and then runs them wrongly.
+            options.append("-cl-opt-disable")
         with _failing_as(f"opencl({gpu.id}) cannot compile this function's kernels"):
             program = cl.Program(gpu.context, code.source).build(options) if code.kernels else None
             self._kernels = [cl.Kernel(program, kernel.symbol) for kernel in code.kernels]

@@ -40,6 +40,10 @@ class Layout(NamedTuple):
 
     axes: tuple[tuple[Digit, ...], ...]
 
+    def stored_axis(self, axis: int) -> int:
+        """The outermost stored axis that holds a digit of the tensor's `axis`."""
+        return next((n for n, digits in enumerate(self.axes) if axis in (digit.axis for digit in digits)), 0)
+
     def shape(self, facts: Facts, shape: Sequence[Form]) -> list[Form]:
         extents = []
         for digits in self.axes:

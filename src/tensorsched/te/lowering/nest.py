@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorsched.arith import ONE, Facts, Form
+from tensorsched.te import laws
 from tensorsched.te.lowering.loops import Loop, private_tags
 from tensorsched.te.lowering.plan import ComputePlan, Plan, ScanPlan
 from tensorsched.te.lowering.prefetch import prefetches
@@ -217,7 +218,8 @@ class _Computation:
 
     def _across_threads(self) -> Stmt:
         """Each thread reduces its own share, and then the threads combine what they have."""
-        plan, combiner, sizes = self.plan, self.op.reduction.combiner, self.builder.sizes
+        plan, sizes = self.plan, self.builder.sizes
+        combiner = laws.combiner_of_partials(self.op.reduction.combiner)
         if self.tiles:
             raise plan.stage.refusal("cannot tensorize a reduction across threads.", self.tiles[0].marks.span)
         own = [loop for loop in self.inner_spatial if not loop.is_launched and loop.extent != ONE]

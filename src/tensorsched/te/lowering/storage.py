@@ -79,7 +79,8 @@ def _scratch(plan: Plan, tensor: Tensor) -> Storage:
         *(owner.extent for owner in owners),
         *(stage.layout.shape(sizes, extents) if stage.layout else extents),
     ]
-    alignments = {axis + len(owners): each for axis, each in stage.alignments.items()}
+    stored_axis = stage.layout.stored_axis if stage.layout else int
+    alignments = {stored_axis(axis) + len(owners): each for axis, each in stage.alignments.items()}
     strides = _padded_strides(sizes, shape, alignments) if alignments else None
     buffer = decl_buffer(
         list(map(sizes.expr, shape)), tensor.dtype, tensor.name, strides=strides, scope=scope
