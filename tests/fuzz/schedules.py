@@ -92,7 +92,7 @@ class Scheduler(Nests):
         return list(dict.fromkeys(reader for group in found for reader in group))
 
     def deepest(self, stage):
-        """How many loops can be around `stage`. A reduction reads its `init` and ranges ahead of its loops."""
+        """How many loops can be around `stage`. A reduction reads its `init` and ranges before its loops."""
         limit = math.inf
         for reader in self.graph.successors(stage):
             if reader.is_inlined:

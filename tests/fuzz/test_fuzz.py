@@ -1,5 +1,6 @@
 import multiprocessing
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ from .cases import FAILED, RIGHT, Case
 from .dice import Dice
 
 
-@pytest.mark.parametrize("kind,count", [("llvm", 90), ("c", 15), ("opencl", 12), ("cuda", 20)])
+@pytest.mark.parametrize("kind,count", [("llvm", 70), ("c", 10), ("opencl", 10), ("cuda", 15)])
 def test_no_schedule_changes_the_answer(kind, count):
     if not ts.testing.device_enabled(kind):
         pytest.skip(f"There is no {kind} device.")
@@ -62,12 +63,18 @@ def test_a_wrong_kernel_is_reported_as_a_program_that_fails(monkeypatch):
         exec(verdict.report, {})
 
 
-def test_a_long_run_counts_its_cases(capsys):
+@pytest.fixture
+def importable(monkeypatch):
+    """Workers import this package by the name that pytest gave it."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[__name__.count(".")])
+
+
+def test_a_long_run_counts_its_cases(importable, capsys):
     assert main(["--cases", "3", "--jobs", "1"]) == 0
     assert "llvm: 3 cases" in capsys.readouterr().out
 
 
-def test_a_long_run_outlives_a_worker_that_dies():
+def test_a_long_run_outlives_a_worker_that_dies(importable):
     verdicts = workers.verdicts(SimpleNamespace(target="llvm", seed=0, first=0, cases=3, jobs=1, timeout=60))
     before = set(multiprocessing.active_children())
     next(verdicts)

@@ -14,7 +14,7 @@ DOCUMENTED = {row[0].strip(" `"): row[1:] for row in ROWS if row}
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="The truth needs a wider type than float64.")
-@pytest.mark.parametrize("column,dtype", enumerate(["float32", "float64"]))
+@pytest.mark.parametrize("column,dtype", [(0, "float32"), (1, "float64")])
 @pytest.mark.parametrize("name", MEASURE["TRUTH"])
 def test_the_documented_accuracy_holds(name, column, dtype):
     inputs, error = MEASURE["errors"](name, dtype, 300, MEASURE["compiled"](name))
