@@ -10,6 +10,10 @@ from tensorsched.codegen.names import Names, identifier
 from tensorsched.transform.machine.unit import Function, Role, Unit
 
 
+def _words(source: str) -> set[str]:
+    return set(re.findall(r"\w+", source))
+
+
 def print_c(functions: list[Function], unit: Unit) -> str:
     """One file for functions of one language."""
     dialect = DIALECTS[functions[0].language]
@@ -17,8 +21,12 @@ def print_c(functions: list[Function], unit: Unit) -> str:
     printer = FunctionPrinter(dialect, Names(taken), unit)
     code = "\n\n".join(map(printer.function, functions))
 
-    used, imports = set(re.findall(r"\w+", code)), list(unit.imports["pragma_import_c"])
-    imported = set(re.findall(r"\w+", " ".join(imports)))
-    helpers = [text for word, text in dialect.helpers.items() if word in used]
+    used, helpers = _words(code), list[str]()
+    for word, text in reversed(list(dialect.helpers.items())):
+        if word in used:
+            helpers.insert(0, text)
+            used |= _words(text)
+    imports = list(unit.imports["pragma_import_c"])
+    imported = _words(" ".join(imports))
     prototypes = "\n".join(text for name, text in printer.prototypes.items() if name not in imported)
     return "\n\n".join(filter(None, [*helpers, *imports, prototypes, code])) + "\n"

@@ -20,7 +20,7 @@ class Dialect(NamedTuple):
     headings: Mapping[Role, str]
     # Intrinsics, `min` and `max`, and `as_<dtype>` for bits. One that is missing has no meaning here.
     calls: Mapping[str, str]
-    # Text for the top of the file, by the word whose use calls for it.
+    # Text for the top of the file, by the word whose use calls for it. Each may use earlier ones.
     helpers: Mapping[str, str]
     spaces: Mapping[str, str] = {}  # What a pointer says about its scope.
     storage: Mapping[str, str] = {}  # How an array is declared, by scope.
@@ -35,6 +35,25 @@ def _integer_types(*names: str) -> dict[str, str]:
     return dict(zip(_INTEGERS, names, strict=True)) | _OTHER_TYPES
 
 
+# Many C compilers have no 16-bit float. 0x38000000 is the difference between the two exponents' biases.
+_C_HALVES = {
+    "half_to_float": """\
+static float half_to_float(uint16_t x) {
+  uint32_t magnitude = x & 0x7fff, bits = (magnitude << 13) + (magnitude < 0x7c00 ? 0x38000000 : 0x70000000);
+  return as_float((magnitude < 0x400 ? as_uint32(magnitude * 0x1p-24f) : bits) | (uint32_t)(x >> 15) << 31);
+}""",
+    "float_to_half": """\
+static __attribute__((noinline)) uint16_t float_to_half(float x) {
+  uint32_t magnitude = as_uint32(x) & 0x7fffffff, sign = as_uint32(x) >> 31 << 15;
+  if (magnitude >= as_uint32(0x1p16f)) return sign | (x != x ? 0x7e00 : 0x7c00);
+  /* Floats just above 0.5 are as far apart as subnormal halves, so adding it does the rounding. */
+  if (magnitude < as_uint32(0x1p-14f)) return sign | (as_uint32(as_float(magnitude) + 0.5f) & 0x7ff);
+  return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}""",
+}
+_HALF_CALLS = {name: f"{name}({{0}})" for name in _C_HALVES}
+
+
 def _c_helpers() -> dict[str, str]:
     helpers = {"int64_t": "#include <stdbool.h>\n#include <stdint.h>"}
     for name, symbol in (("min", "<"), ("max", ">")):
@@ -47,7 +66,7 @@ def _c_helpers() -> dict[str, str]:
             helpers[f"as_{name}"] = (
                 f"static inline {target} as_{name}({source} x) {{ return ({union}){{x}}.to; }}"
             )
-    return helpers
+    return helpers | _C_HALVES
 
 
 C = Dialect(
@@ -67,6 +86,7 @@ C = Dialect(
             for name in ("min", "max")
             for dtype in _INTEGERS
         },
+        **_HALF_CALLS,
         "as_float32": "as_float({0})",
         "as_float64": "as_double({0})",
         "as_uint32": "as_uint32({0})",
@@ -102,7 +122,7 @@ static __device__ __forceinline__ {target} {name}({source} x) {{
 _SHARED_SCOPES = ("shared", "shared.dyn")
 _GPU_CALLS = {
     **{name: f"{name}({{0}}, {{1}})" for name in ("min", "max")},
-    **{name: f"{name}({{0}})" for name in ("half_to_float", "float_to_half")},
+    **_HALF_CALLS,
 }
 
 CUDA = Dialect(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from tensorsched.codegen.c_family.dialects import Dialect
@@ -55,13 +54,13 @@ class FunctionPrinter(ValuePrinter):
         return "\n".join(self.lines)
 
     def _block_shape(self, function: Function) -> str:
-        extents = [function.threads[tag].extent for tag in THREAD_TAGS if tag in function.threads]
-        if any(type(extent) is not IntImm for extent in extents):
+        extents: list[Any] = [
+            function.threads[tag].extent if tag in function.threads else 1 for tag in THREAD_TAGS
+        ]
+        if not all(isinstance(extent, int | IntImm) for extent in extents):
             return ""
-        x, y, z = (
-            max(int(function.threads[tag].extent), 1) if tag in function.threads else 1 for tag in THREAD_TAGS
-        )
-        return self.dialect.block_shape.format(x=x, y=y, z=z, threads=math.prod((x, y, z)))
+        x, y, z = (max(int(extent), 1) for extent in extents)
+        return self.dialect.block_shape.format(x=x, y=y, z=z, threads=x * y * z)
 
     def _declared(self, variable: Var, scope: str = "global", qualifier: str = "") -> str:
         """The type and the new name of `variable`."""

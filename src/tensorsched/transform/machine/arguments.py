@@ -129,7 +129,7 @@ def _sharing(func: PrimFunc, output: Buffer, position: int) -> tuple[int, ...]:
 
 
 def _unaliased(func: PrimFunc, unit: Unit, allocated: set[Var]) -> set[Var]:
-    shared = set()
+    shared: set[Var] = set()
     for parameter, described in zip(func.params, unit.signature.parameters, strict=True):
         if isinstance(described, abi.ArrayParameter) and described.in_place:
             others = (func.params[position] for position in described.in_place)
@@ -138,7 +138,7 @@ def _unaliased(func: PrimFunc, unit: Unit, allocated: set[Var]) -> set[Var]:
 
 
 def bind_arguments(func: PrimFunc, unit: Unit, language: str) -> None:
-    allocated, renamed = set(), set()
+    allocated, renamed = set[Var](), set[Var]()
     for stmt in statements(func.body):
         if type(stmt) is Allocate:
             allocated.add(stmt.buffer_var)

@@ -16,11 +16,6 @@ from tensorsched.tir.walk import rewrite
 from tensorsched.transform.machine.rewriting import Rewriter, integer_like
 from tensorsched.transform.machine.unit import Function, Unit
 
-_REBIAS = (127 - 15) << 23  # From float16's exponent to float32's.
-_LEAST_NORMAL = 113 << 23  # 2**-14, as the bits of a float32.
-_OVERFLOW = 143 << 23  # 2**16
-_INFINITY = 255 << 23
-
 
 def _is_half(dtype: DataType) -> bool:
     return dtype.bits == 16 and dtype.is_float
@@ -38,27 +33,6 @@ def _single(bits: PrimExpr) -> PrimExpr:
     return reinterpret(FLOAT32.with_lanes(bits.dtype.lanes), bits)
 
 
-def _shift_to_nearest_even(bits: PrimExpr, count: int) -> PrimExpr:
-    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
-
-
-def _decode_float16(half: PrimExpr) -> PrimExpr:
-    bits = _unsigned(half, 32)
-    magnitude = bits & 0x7FFF
-    subnormal = _bits(cast(magnitude, FLOAT32.with_lanes(half.dtype.lanes)) * 2.0**-24)
-    finite = Select(magnitude < 0x400, subnormal, (magnitude << 13) + _REBIAS)
-    return _single(Select(magnitude < 0x7C00, finite, magnitude << 13 | _INFINITY) | (bits >> 15) << 31)
-
-
-def _encode_float16(value: PrimExpr) -> PrimExpr:
-    magnitude = _bits(value) & 0x7FFFFFFF
-    # Floats just above 0.5 are 2**-24 apart, as subnormal halves are, so adding it does the rounding.
-    subnormal = _bits(_single(magnitude) + 0.5) & 0x7FF
-    finite = Select(magnitude < _LEAST_NORMAL, subnormal, _shift_to_nearest_even(magnitude - _REBIAS, 13))
-    beyond = Select(magnitude > _INFINITY, const(0x7E00, finite.dtype), const(0x7C00, finite.dtype))
-    return _unsigned(Select(magnitude < _OVERFLOW, finite, beyond) | (_bits(value) >> 31) << 15, 16)
-
-
 def _round_to_odd(value: PrimExpr) -> PrimExpr:
     """A float64 as a float32 whose last bit says whether any were lost, so that it can be rounded again."""
     nearest = cast(value, FLOAT32.with_lanes(value.dtype.lanes))
@@ -74,8 +48,7 @@ def _constant_bits(constant: FloatImm) -> PrimExpr:
 
 
 class _Halves:
-    def __init__(self, has_instructions: bool) -> None:
-        self.has_instructions = has_instructions
+    def __init__(self) -> None:
         self.variables: dict[Var, Var] = {}
 
     def variable(self, variable: Var) -> Var:
@@ -94,7 +67,7 @@ class _Halves:
             return Broadcast(self.widen(original.value, bits.value), original.lanes)
         if original.dtype.kind == "bfloat":
             return _single(_unsigned(bits, 32) << 16)
-        return Call(single, "tir.half_to_float", [bits]) if self.has_instructions else _decode_float16(bits)
+        return Call(single, "tir.half_to_float", [bits])
 
     def narrow(self, value: PrimExpr, dtype: DataType) -> PrimExpr:
         """`value` as `dtype`, or as its bits if that is a half."""
@@ -107,12 +80,11 @@ class _Halves:
         ):
             value = _round_to_odd(cast(value, FLOAT64.with_lanes(lanes)))
         value = cast(value, FLOAT32.with_lanes(lanes))
-        if dtype.kind == "bfloat":
-            quiet = _bits(value) >> 16 | 0x40
-            return _unsigned(Select(maths.isnan(value), quiet, _shift_to_nearest_even(_bits(value), 16)), 16)
-        if self.has_instructions:
+        if dtype.kind != "bfloat":
             return Call(integer_like(dtype), "tir.float_to_half", [value])
-        return _encode_float16(value)
+        bits = _bits(value)
+        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return _unsigned(Select(maths.isnan(value), bits >> 16 | 0x40, nearest_even), 16)
 
     def next_after(self, node: Call, operands: list[PrimExpr]) -> PrimExpr:
         """The next half is one step in the bits, where the next float32 would round back."""
@@ -148,7 +120,7 @@ class _Halves:
 
 
 def lower_halves(function: Function, unit: Unit) -> Function:
-    halves = _Halves(has_instructions=function.language != "c")
+    halves = _Halves()
     rewriter = Rewriter(halves.lower)
 
     def let(stmt: LetStmt) -> Stmt:

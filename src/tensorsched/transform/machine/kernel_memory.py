@@ -59,5 +59,5 @@ def lower_kernel_memory(function: Function, unit: Unit) -> Function:
             body = allocation.replace(body=body)
     if size:
         unit.alignments[block] = WIDEST_BYTES
-        body = Allocate(block, _BYTE, [size], TRUE, body)
+        body = Allocate(block, _BYTE, [const(size)], TRUE, body)
     return function._replace(body=body, dynamic_shared_bytes=size)

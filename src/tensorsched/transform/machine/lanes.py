@@ -14,7 +14,17 @@ from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.dtype import INT32
 from tensorsched.tir.expr import Broadcast, BufferLoad, Call, PrimExpr, Ramp, Shuffle, Var, is_call
 from tensorsched.tir.operators import any_of, const, if_then_else
-from tensorsched.tir.stmt import BufferStore, Evaluate, For, ForKind, IfThenElse, LetStmt, Stmt, sequence
+from tensorsched.tir.stmt import (
+    NOTHING,
+    BufferStore,
+    Evaluate,
+    For,
+    ForKind,
+    IfThenElse,
+    LetStmt,
+    Stmt,
+    sequence,
+)
 from tensorsched.tir.traverse import post_order, rebuilt
 from tensorsched.tir.walk import expressions
 from tensorsched.transform.machine.naming import has_effect, name_nodes
@@ -27,7 +37,7 @@ from tensorsched.transform.machine.rewriting import (
 )
 from tensorsched.transform.machine.storage import converted, stored_dtype
 from tensorsched.transform.machine.unit import ROLLED_COPIES, Function, Unit
-from tensorsched.transform.machine.wide_copies import WideCopies
+from tensorsched.transform.machine.wide_copies import WideCopies, lane_loop_kind
 
 
 def _is_vector(node: PrimExpr) -> bool:
@@ -132,7 +142,7 @@ class _Lanes:
         if type(value) is Shuffle:
             lanes = self.gathered(value, [first(each) for each in value.vectors])
             values = [converted(lanes[lane], buffer.dtype) for lane in value.indices]
-            return sequence(BufferStore(buffer, each, [lane]) for lane, each in enumerate(values))
+            return sequence(BufferStore(buffer, each, [const(lane)]) for lane, each in enumerate(values))
         source = self.whole(value) if isinstance(value, Var) else value
         if source.dtype.scalar is buffer.dtype:
             store = BufferStore(buffer, source, [index], mask)
@@ -144,8 +154,15 @@ class _Lanes:
         body = body if mask is None else IfThenElse(scalar(mask), body)
         lanes = value.dtype.lanes
         if self.language == "c":
-            return For(lane, 0, lanes, ForKind.SERIAL, body, annotations={ROLLED_COPIES: max(lanes // 8, 1)})
-        return For(lane, 0, lanes, ForKind.UNROLLED, body)  # Or its arrays would not be registers.
+            return For(
+                lane,
+                const(0),
+                const(lanes),
+                ForKind.SERIAL,
+                body,
+                annotations={ROLLED_COPIES: max(lanes // 8, 1)},
+            )
+        return For(lane, const(0), const(lanes), lane_loop_kind(lanes), body)
 
     def define(self, variable: Var, value: Any, facts: Facts) -> Stmt:
         place = self.whole(variable)
@@ -162,7 +179,7 @@ class _Lanes:
         if type(stmt) is BufferStore and _is_vector(stmt.value):
             return self.assign(stmt, stmt.value, facts)
         if type(stmt) is Evaluate and _is_vector(stmt.value):
-            return self.split(LetStmt(Var("unused", stmt.value.dtype), stmt.value, Evaluate(0)), facts)
+            return self.split(LetStmt(Var("unused", stmt.value.dtype), stmt.value, NOTHING), facts)
         return self.scalars(const(0)).statement(stmt)
 
 

@@ -156,9 +156,11 @@ class _Numbers:
         self.addresses = _address_arithmetic(stmt)
 
     def cannot_overflow(self, node: PrimExpr) -> bool:
+        if node.reads or node.dtype.lanes > 1:
+            return False
         if id(node) in self.addresses:
             return True
-        if node.reads or node.dtype.lanes > 1 or not self.facts.cannot_wrap(node):
+        if not self.facts.cannot_wrap(node):
             return False
         # `(x + y) - y` fits, but overflows twice on the way.
         return all(self.facts.fits(self.facts.congruent(each), node.dtype.limits) for each in node.operands)

@@ -8,7 +8,7 @@ from tensorsched.tir.traverse import Task, run
 from tensorsched.transform.machine.unit import Function, Unit
 
 # Copies of statements. A GPU's are of one lane each, and its register tiles are larger.
-_MOST_COPIES = {"llvm": 1024, "c": 1024, "cuda": 8192, "opencl": 8192}
+_MOST_COPIES = {"llvm": 1024, "c": 1024, "cuda": 4096, "opencl": 4096}
 
 
 def limit_unrolling(function: Function, unit: Unit) -> Function:

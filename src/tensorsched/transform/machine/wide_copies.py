@@ -10,12 +10,17 @@ from tensorsched.arith import Facts
 from tensorsched.tir.dtype import INT32, VOID
 from tensorsched.tir.expr import BufferLoad, Call, PrimExpr, Var
 from tensorsched.tir.operators import const
-from tensorsched.tir.stmt import Allocate, BufferStore, Evaluate, For, ForKind, Stmt
-from tensorsched.tir.walk import statements
+from tensorsched.tir.stmt import BufferStore, Evaluate, For, ForKind, Stmt
 from tensorsched.transform.machine.rewriting import constant_stride, element_address
 from tensorsched.transform.machine.unit import Function, Unit
 
 WIDEST_BYTES = 16
+_MOST_REGISTER_LANES = 64
+
+
+def lane_loop_kind(lanes: int) -> ForKind:
+    """On a GPU an array is kept in registers only if its loops are unrolled. A long one would not fit."""
+    return ForKind.UNROLLED if lanes <= _MOST_REGISTER_LANES else ForKind.SERIAL
 
 
 class Copy(NamedTuple):
@@ -37,9 +42,6 @@ def _known_divisor(index: PrimExpr, facts: Facts) -> int:
 class WideCopies:
     def __init__(self, function: Function, unit: Unit) -> None:
         self.unit, self.language = unit, function.language
-        allocated = {stmt.buffer_var for stmt in statements(function.body) if type(stmt) is Allocate}
-        # The memory whose alignment we choose, or have the runtime check.
-        self.alignable = allocated | unit.arrays.keys()
 
     def _lanes(self, access: Any, facts: Facts) -> int:
         """How many lanes of a load or a store one instruction can move."""
@@ -49,8 +51,8 @@ class WideCopies:
         lanes = math.gcd(index.lanes, WIDEST_BYTES // access.buffer.dtype.bytes)
         if self.language == "opencl":  # Its wide accesses need no alignment.
             return lanes
-        if data not in self.alignable and data not in self.unit.unaliased:
-            return 1
+        if data not in self.unit.arrays and data not in self.unit.unaliased:
+            return 1  # The runtime does not check its alignment, and we did not allocate it.
         return math.gcd(lanes, _known_divisor(index.base, facts))
 
     def pays(self, access: Any, facts: Facts) -> bool:
@@ -78,4 +80,8 @@ class WideCopies:
             if self.language == "cuda":
                 self.unit.alignments[data] = max(self.unit.alignments.get(data, 0), copy.lanes * dtype.bytes)
         move = Evaluate(Call(VOID, "tir.copy_lanes", [*addresses, copy.lanes]))
-        return For(piece, 0, count, ForKind.UNROLLED, move) if isinstance(piece, Var) else move
+        return (
+            For(piece, const(0), const(count), lane_loop_kind(count * copy.lanes), move)
+            if isinstance(piece, Var)
+            else move
+        )

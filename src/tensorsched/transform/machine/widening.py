@@ -96,7 +96,7 @@ def widen_indices(function: Function, unit: Unit) -> Function:
     variables: dict[Var, Var] = {}
     for stmt in statements(function.body):
         if type(stmt) is For or (type(stmt) is LetStmt and not stmt.value.reads):
-            variable = stmt.loop_var if type(stmt) is For else stmt.var  # type: ignore[attr-defined]
+            variable: Any = bound_variable(stmt)
             if variable.dtype is INT32 and variable not in variables:
                 variables[variable] = Var(variable.name, INT64)
     return function._replace(body=rewrite(function.body, {Stmt: _Widener(variables).statement}))
