@@ -1,0 +1,67 @@
+"""What a schedule needs to know of the processor that a target stands for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+from tensorsched import runtime
+from tensorsched.runtime.processor import find_processor, needs_of, this_processor
+from tensorsched.target import Target
+
+
+class Cpu(NamedTuple):
+    vector_bytes: int
+    registers: int  # Vector registers.
+    cores: int
+    first_cache: int  # Bytes of data that one core has in its first and its second level.
+    second_cache: int
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    threads: int  # The most in one block.
+    shared_bytes: int  # The most for one block.
+    warp: int = 32
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    for folder in pathlib.Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        kind, at, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
+        if kind != "Instruction" and int(at) == level:
+            return int(size.removesuffix("K")) * 1024
+    return default
+
+
+@functools.cache
+def _cpu(triple: str, name: str, features: str, cores: int) -> Cpu:
+    processor = find_processor(triple, name, features)
+    offered = needs_of(processor).features
+    if processor.architecture != "x86_64":
+        vectors = 16, 32
+    else:
+        vectors = (64, 32) if "avx512f" in offered else (32, 16) if "avx" in offered else (16, 16)
+    caches = 32 * 1024, 512 * 1024
+    if processor == this_processor():
+        caches = _cache_bytes(1, caches[0]), _cache_bytes(2, caches[1])
+    return Cpu(*vectors, cores, *caches)
+
+
+def cpu_of(target: Any = "llvm") -> Cpu:
+    """The CPU of a target. Its `-num-cores` defaults to the number that this process may use."""
+    options = Target(target).attrs
+    written = (options.get(key, "") for key in ("mtriple", "mcpu", "mattr"))
+    names = [",".join(each) if isinstance(each, list | tuple) else str(each) for each in written]
+    return _cpu(*names, int(options.get("num-cores", 0)) or len(os.sched_getaffinity(0)))
+
+
+def gpu_of(target: Any = "cuda") -> Gpu:
+    """This machine's GPU of a target's kind, or a typical one if it has none."""
+    target = Target(target)
+    device = runtime.device(target.kind.name)
+    if not device.exist:
+        return Gpu(128, target.max_num_threads, 96 * 1024 if target.kind.name == "cuda" else 32 * 1024)
+    threads = min(target.max_num_threads, device.max_threads_per_block)
+    return Gpu(device.multi_processor_count, threads, min(device.max_shared_memory_per_block, 227 * 1024))
