@@ -144,7 +144,7 @@ class Scheduler(Nests):
         return (
             stage in self.tiles
             and list(self.graph.successors(stage)) == [reader]
-            and all(type(relation) is Split for relation in reader.relations)
+            and all(type(each) is Split and self.extent(each.inner).is_constant for each in reader.relations)
             and all(self.extent(loop.axis).is_constant for loop in nest[depth:])
             and not (stage.domain or reader.domain)
         )
