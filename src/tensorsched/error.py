@@ -6,7 +6,9 @@ import functools
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -55,6 +57,25 @@ def call_user(function: Callable[..., Result], *arguments: Any) -> Result:
     except Exception as error:
         setattr(error, _FROM_USER, True)
         raise
+
+
+def refusing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Mark a function that runs among the user's code: a refusal's traceback keeps only the user's frames."""
+
+    @functools.wraps(function)
+    def entry(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        try:
+            return function(*arguments, **keywords)
+        except TVMError as error:
+            if not isinstance(error, InternalError):
+                kept = None
+                for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+                    if not frame.f_code.co_filename.startswith(_PACKAGE):
+                        kept = TracebackType(kept, frame, frame.f_lasti, line)
+                error.__traceback__ = kept
+            raise
+
+    return entry
 
 
 def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

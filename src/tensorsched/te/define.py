@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorsched.arith import ZERO, Facts
-from tensorsched.error import TVMError, located, user_span
+from tensorsched.error import TVMError, located, refusing, user_span
 from tensorsched.limits import MAX_ELEMENTS, MAX_RANK
 from tensorsched.te.operation import ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp
 from tensorsched.te.tensor import Tensor
@@ -84,11 +84,13 @@ def as_shape(shape: Any, owner: str) -> list[PrimExpr]:
     return extents
 
 
+@refusing
 def placeholder(shape: Any, dtype: Any = None, name: str = "placeholder") -> Tensor:
     """An input tensor."""
     return PlaceholderOp(name, as_shape(shape, name), DataType(dtype or "float32")).output(0)
 
 
+@refusing
 def reduce_axis(dom: Any, name: str = "rv", thread_tag: str = "") -> IterVar:
     """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`."""
     if not isinstance(dom, Range):
@@ -98,6 +100,7 @@ def reduce_axis(dom: Any, name: str = "rv", thread_tag: str = "") -> IterVar:
     return IterVar(dom, name, IterVar.CommReduce, thread_tag)
 
 
+@refusing
 def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> IterVar:
     """A block, thread or virtual thread index to bind loops to."""
     if isinstance(dom, str):
@@ -122,6 +125,7 @@ def _results(op: Operation) -> Any:
     return op.outputs[0] if op.num_outputs == 1 else tuple(op.outputs)
 
 
+@refusing
 def compute(
     shape: Any,
     fcompute: Callable[..., Any],
@@ -161,6 +165,7 @@ def _check_reductions(name: str, body: list[Any]) -> None:
         )
 
 
+@refusing
 def scan(
     init: Any,
     update: Any,
@@ -201,6 +206,7 @@ def scan(
     return _results(ScanOp(name, _tagged(tag), attrs, axis, inits, updates, states, as_tuple(inputs or ())))
 
 
+@refusing
 def extern(
     shape: Any,
     inputs: Sequence[Tensor],

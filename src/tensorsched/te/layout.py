@@ -21,18 +21,18 @@ AXIS_SEPARATOR = "axis_separator"  # All memory here is flat, so a separator cha
 
 
 class Digit(NamedTuple):
-    """`(index[axis] // unit) % count`, with no remainder taken if `count` is None."""
+    """`(index[axis] // unit) % radix`, with no remainder taken if `radix` is None."""
 
     axis: int
     unit: int
-    count: int | None
+    radix: int | None
 
     def extent(self, facts: Facts, shape: Sequence[Form]) -> Form:
-        return facts.ceildiv(shape[self.axis], self.unit) if self.count is None else Form.of(self.count)
+        return facts.ceildiv(shape[self.axis], self.unit) if self.radix is None else Form.of(self.radix)
 
     def of(self, facts: Facts, indices: Sequence[Form]) -> Form:
         quotient = facts.floordiv(indices[self.axis], self.unit)
-        return quotient if self.count is None else facts.floormod(quotient, self.count)
+        return quotient if self.radix is None else facts.floormod(quotient, self.radix)
 
 
 class Layout(NamedTuple):
@@ -62,12 +62,13 @@ class Layout(NamedTuple):
 
 
 def _digit(atom: Any, variables: Sequence[Var]) -> Digit | None:
-    sizes = {FloorMod: None, FloorDiv: 1}
-    for kind in sizes:
+    """The digit that a term of an index is, if it is one."""
+    sizes: dict[type, int] = {}
+    for kind in (FloorMod, FloorDiv):
         if type(atom) is Compound and atom.kind is kind and atom.b.value:
             sizes[kind], atom = atom.b.value, atom.a.atom
     axes = [n for n, variable in enumerate(variables) if variable is atom]
-    return Digit(axes[0], sizes[FloorDiv] or 1, sizes[FloorMod]) if axes else None
+    return Digit(axes[0], sizes.get(FloorDiv, 1), sizes.get(FloorMod)) if axes else None
 
 
 def _parse(stage: Stage, function: Callable[..., Any]) -> tuple[Layout, list[list[Digit]]]:
@@ -88,11 +89,11 @@ def _parse(stage: Stage, function: Callable[..., Any]) -> tuple[Layout, list[lis
     ]
 
     def covers(chain: list[Digit], extent: Form) -> bool:
-        reach = 1
+        reach = 1  # The indices that the digits so far tell apart; 0 for all.
         for digit in chain:
             if digit.unit != reach:
                 return False
-            reach *= digit.count or 0
+            reach *= digit.radix or 0
         return reach == 0 or facts.nonnegative(-extent + reach)
 
     rebuilt = layout.indices(facts, shape, list(map(Form.of, variables)))
@@ -105,17 +106,19 @@ def _parse(stage: Stage, function: Callable[..., Any]) -> tuple[Layout, list[lis
 
 
 def transform(stage: Stage, function: Callable[..., Any]) -> list[IterVar] | None:
+    """Give `stage` its layout, and loops that write it in order."""
     if not isinstance(stage.op, ComputeOp | PlaceholderOp) or stage.layout or stage.relations:
         raise stage.refusal(
             "transform_layout works once on a placeholder or a te.compute, before any split or fuse."
         )
+    stage.require_replaceable(stage.leaf_iter_vars, "lay out")
     stage.layout, chains = _parse(stage, function)
     if not isinstance(stage.op, ComputeOp):
         return None
     loops = {}
     for axis, chain in zip(stage.op.axis, chains, strict=True):
         for digit in chain[:-1]:
-            axis, loops[digit] = stage.split(axis, digit.count)
+            axis, loops[digit] = stage.split(axis, digit.radix)
         loops.update(dict.fromkeys(chain[-1:], axis))
     stage.reorder(*(loops[digit] for digits in stage.layout.axes for digit in digits))
     return [stage.fuse(*(loops[digit] for digit in digits)) for digits in stage.layout.axes]

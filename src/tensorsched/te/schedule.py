@@ -7,6 +7,7 @@ from typing import Any
 
 import networkx
 
+from tensorsched.error import refusing
 from tensorsched.te import dataflow
 from tensorsched.te.define import refusal
 from tensorsched.te.operation import ComputeOp, ExternOp, Operation, ScanOp
@@ -56,8 +57,9 @@ class Schedule:
             )
         return stage
 
-    __getitem__ = stage_of
+    __getitem__ = refusing(stage_of)
 
+    @refusing
     def tensor(self, name: str, number: int = 0) -> Tensor:
         """The first output of the operation called `name`; `number` counts namesakes, producers first."""
         found = [op for op in self.user_ops if op.name == name]
@@ -170,6 +172,7 @@ def _groups_around(stage: Stage) -> list[Stage]:
     return [stage.group, *_groups_around(stage.group)] if stage.group else []
 
 
+@refusing
 def create_schedule(ops: Any) -> Schedule:
     """The plain schedule of one operation or several: a nest of serial loops for each stage."""
     outputs = [each.op if isinstance(each, Tensor) else each for each in as_tuple(ops)]

@@ -30,6 +30,11 @@ class Step(NamedTuple):
     ops: dict[Any, Any]  # The operation that each stage involved had before the step.
 
 
+def _snapshot(value: Any) -> Any:
+    """The user may go on to change a list."""
+    return tuple(value) if isinstance(value, list) else value
+
+
 def primitive(
     method: Callable[Concatenate[Receiver, Parameters], Result],
 ) -> Callable[Concatenate[Receiver, Parameters], Result]:
@@ -47,13 +52,17 @@ def primitive(
         try:
             result = checked(receiver, *arguments, **keywords)
         except Exception as error:
+            # Leave out this frame too.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
             schedule.in_step = False
         if receiver is not schedule:
             receiver.spans[method.__name__] = user_span()
-        schedule.steps.append(Step(receiver, method.__name__, arguments, keywords, result, ops))
+        named = {name: _snapshot(value) for name, value in keywords.items()}
+        schedule.steps.append(
+            Step(receiver, method.__name__, tuple(map(_snapshot, arguments)), named, _snapshot(result), ops)
+        )
         return result
 
     return recorded
@@ -132,7 +141,8 @@ class Script:
 
     def _tensor(self, tensor: Tensor) -> str:
         origin = self.schedule.stage_of(tensor).origin_op
-        first, tensor = origin.output(0), origin.output(tensor.value_index)
+        tensor = origin.output(tensor.value_index)
+        first = next((each for each in origin.outputs if each in self.names), origin.output(0))
         if first not in self.names:
             namesakes = [op for op in self.schedule.user_ops if op.name == origin.name]
             number = f", {namesakes.index(origin)}" if len(namesakes) > 1 else ""
@@ -188,10 +198,10 @@ class Script:
         indices = []
         for digits in step.receiver.layout.axes:
             text = ""
-            for axis, unit, count in digits:
-                digit = f"i{axis}" + (f" // {unit}" if unit > 1 else "") + (f" % {count}" if count else "")
+            for axis, unit, radix in digits:
+                digit = f"i{axis}" + (f" // {unit}" if unit > 1 else "") + (f" % {radix}" if radix else "")
                 text = (
-                    f"({text}) * {count or -(-int(tensor.shape[axis]) // unit)} + {digit}" if text else digit
+                    f"({text}) * {radix or -(-int(tensor.shape[axis]) // unit)} + {digit}" if text else digit
                 )
             indices.append(text or "0")
         return f"lambda {', '.join(f'i{axis}' for axis in range(tensor.ndim))}: [{', '.join(indices)}]"

@@ -92,14 +92,17 @@ class Stage:
             why = "it is not one of the stage's axes"
         raise self.refusal(f"cannot {action} `{axis}`: {why}. The loops are now {self.leaf_iter_vars}.")
 
-    def _replace(self, old: Sequence[IterVar], names: Sequence[str], action: str) -> list[IterVar]:
-        """Put new loops in the place of the adjacent loops `old`."""
-        for axis in old:
+    def require_replaceable(self, axes: Sequence[IterVar], action: str) -> None:
+        for axis in axes:
             marks = self.marks.get(axis, Marks())
             if marks.thread is not None or marks.intrinsic:
                 raise self.refusal(
-                    f"cannot {action} {axis}, which is bound or tensorized. {action.title()} it first."
+                    f"cannot {action} {axis}, which is bound or tensorized. {action.capitalize()} it first."
                 )
+
+    def _replace(self, old: Sequence[IterVar], names: Sequence[str], action: str) -> list[IterVar]:
+        """Put new loops in the place of the adjacent loops `old`."""
+        self.require_replaceable(old, action)
         new = [IterVar(None, name, old[0].iter_type if old else IterVar.DataPar) for name in names]
         start = self.position(old[0]) if old else 0
         self.leaf_iter_vars[start : start + len(old)] = new
@@ -174,6 +177,7 @@ class Stage:
         if self.leaf(x_parent, "tile") is self.leaf(y_parent, "tile"):
             raise self.refusal(f"cannot tile {x_parent} with itself.")
         self._size(y_factor, y_parent)  # A refusal must leave the stage as it was.
+        self.require_replaceable([self.leaf(y_parent, "tile")], "tile")
         x_outer, x_inner = self.split(x_parent, x_factor)
         y_outer, y_inner = self.split(y_parent, y_factor)
         self.reorder(x_outer, y_outer, x_inner, y_inner)
@@ -302,8 +306,11 @@ class Stage:
         """Pad storage so that the stride of `axis` is `offset` modulo `factor`, as against bank conflicts."""
         axes: list[Var] = [each.var for each in getattr(self.op, "axis", ())]
         found = [n for n, each in enumerate(axes) if each is getattr(axis, "var", None)]
-        if not found or int(factor) <= 0:
-            raise self.refusal(f"storage_align needs one of the axes {axes} and a positive factor.")
+        is_constant = all(type(convert(each)) is IntImm for each in (factor, offset))
+        if not found or not is_constant or int(factor) <= 0:
+            raise self.refusal(
+                f"storage_align needs one of the axes {axes}, a positive constant factor and a constant offset."
+            )
         self.alignments[found[0]] = (int(factor), int(offset))
 
     @primitive

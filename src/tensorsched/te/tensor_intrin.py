@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorsched.error import refusing
 from tensorsched.te.define import refusal
 from tensorsched.te.operation import ComputeOp, PlaceholderOp
 from tensorsched.te.tensor import Tensor
@@ -27,6 +28,7 @@ class TensorIntrin:
     scalar_params: Sequence[Var]
 
 
+@refusing
 def decl_tensor_intrin(
     op: Any,
     fcompute: Callable[..., Any],
@@ -37,9 +39,9 @@ def decl_tensor_intrin(
 ) -> TensorIntrin:
     """Declare that `fcompute(input buffers, output buffers)` computes `op`, for `Stage.tensorize`.
 
-    It returns one statement, or for a reduction three: the whole, the initialisation and the update, any of
-    which may be None. With `scalar_params` it takes them as a third argument, and each matches any value
-    that does not change within the tensorized loops.
+    It returns one statement, or for a reduction three: the whole, the initialisation and the update. The
+    initialisation and one of the others may be None. With `scalar_params` it takes them as a third argument,
+    and each matches any value that does not change within the tensorized loops.
     """
     if not isinstance(op, ComputeOp) or not all(isinstance(t.op, PlaceholderOp) for t in op.input_tensors):
         raise refusal(
@@ -52,7 +54,9 @@ def decl_tensor_intrin(
     ]
     count, scalars = len(op.input_tensors), list(scalar_params or ())
     parts = as_tuple(fcompute(buffers[:count], buffers[count:], *([scalars] if scalars else [])))
-    if len(parts) not in (1, 3) or (parts[0] is None and parts[-1] is None):
-        raise refusal(f"The function of {name} must return a statement, or three: body, reset and update.")
+    if len(parts) not in (1, 3) or (parts[0] is None and (parts[-1] is None or op.reduction is None)):
+        raise refusal(
+            f"The function of {name} must return a statement, or for a reduction three: body, reset and update."
+        )
     body, reset, update = (None if part is None else as_stmt(part) for part in (*parts, None, None)[:3])
     return TensorIntrin(name, op, op.input_tensors, buffers, body, reset, update, scalars)

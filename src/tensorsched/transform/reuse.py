@@ -12,7 +12,18 @@ from typing import Any
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.expr import BufferLoad, Var
 from tensorsched.tir.function import PrimFunc
-from tensorsched.tir.stmt import Allocate, AssertStmt, For, ForKind, IfThenElse, Stmt, While, is_thread_scope
+from tensorsched.tir.stmt import (
+    Allocate,
+    AssertStmt,
+    For,
+    ForKind,
+    IfThenElse,
+    SeqStmt,
+    Stmt,
+    While,
+    is_thread_scope,
+    sequence,
+)
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import (
     bound_variable,
@@ -59,15 +70,27 @@ def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
     lifetimes: dict[Var, _Lifetime] = {}
     clock, defined = itertools.count(), set()
 
-    def visit(stmt: Any, loops: tuple[_Period, ...], is_ours: bool, is_certain: bool) -> Task[Stmt]:
+    def can_move(stmt: Allocate, is_certain: bool) -> bool:
+        if stmt.constant_bytes is not None:
+            return in_kernel or stmt.constant_bytes > _SMALL_ON_HOST
+        return is_certain and not any(each.reads or each.variables & defined for each in stmt.extents)
+
+    def visit(block: Stmt, loops: tuple[_Period, ...], is_ours: bool, is_certain: bool) -> Task[Stmt]:
+        # Allocations nest as deep as there are stages. What is left of them is joined just once.
+        parts, pending = [], [block]
+        while pending:
+            stmt = pending.pop()
+            if type(stmt) is Allocate and is_ours and can_move(stmt, is_certain):
+                lifetimes.setdefault(stmt.buffer_var, _Lifetime(stmt, 0)).depth = len(loops)
+                pending.append(stmt.body)
+            elif type(stmt) is SeqStmt:
+                pending += reversed(stmt.seq)
+            else:
+                parts.append((yield enter(stmt, loops, is_ours, is_certain)))
+        return sequence(parts)
+
+    def enter(stmt: Any, loops: tuple[_Period, ...], is_ours: bool, is_certain: bool) -> Task[Stmt]:
         period = _Period(next(clock))
-        if type(stmt) is Allocate and is_ours:
-            size = stmt.constant_bytes
-            is_fixed = is_certain and not any(each.reads or each.variables & defined for each in stmt.extents)
-            if is_fixed if size is None else in_kernel or size > _SMALL_ON_HOST:
-                lifetime = lifetimes.setdefault(stmt.buffer_var, _Lifetime(stmt, 0))
-                lifetime.depth = len(loops)
-                return (yield visit(stmt.body, loops, is_ours, is_certain))
         if type(stmt) in (For, While) or is_thread_scope(stmt):
             loops = (*loops, period)
         for data in own_variables(stmt) & lifetimes.keys():
@@ -84,33 +107,30 @@ def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
     return body, sorted((each for each in lifetimes.values() if each.uses), key=lambda each: each.start)
 
 
-def _can_share(a: Allocate, b: Allocate) -> bool:
-    if (
-        a.dtype is not b.dtype
-        or a.buffer_var.scope != b.buffer_var.scope
-        or a.buffer_var.scope.startswith("local")
-    ):
-        return False
-    if a.constant_bytes is None or b.constant_bytes is None:
-        return list(map(id, a.extents)) == list(map(id, b.extents))
-    return min(a.constant_bytes, b.constant_bytes) > _SMALL_IN_KERNEL
+def _pool(allocation: Allocate) -> object:
+    """A key that is equal for allocations that can share memory."""
+    size, scope = allocation.constant_bytes, allocation.buffer_var.scope
+    if scope.startswith("local") or (size is not None and size <= _SMALL_IN_KERNEL):
+        return allocation.buffer_var
+    return allocation.dtype, scope, tuple(map(id, allocation.extents)) if size is None else ()
 
 
 def _hoisted(root: Stmt, in_kernel: bool) -> Stmt:
     body, lifetimes = _lifetimes(root, in_kernel)
     blocks: list[_Lifetime] = []
+    pools: dict[object, list[_Lifetime]] = {}
     renamed: dict[Var, Var] = {}
     for lifetime in lifetimes:
         wanted, start = lifetime.allocation, lifetime.start
-        free = [
-            block for block in blocks if block.uses[0].end < start and _can_share(block.allocation, wanted)
-        ]
+        pool = pools.setdefault(_pool(wanted), [])
+        free = [block for block in pool if block.uses[0].end < start]
         size = wanted.constant_bytes or 0
         block = min(
             free, key=lambda each: abs((each.allocation.constant_bytes or 0) - size), default=lifetime
         )
         if block is lifetime:
             blocks.append(lifetime)
+            pool.append(lifetime)
         else:
             renamed[wanted.buffer_var] = block.allocation.buffer_var
             if size > (block.allocation.constant_bytes or 0):

@@ -24,7 +24,7 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.expr import EQ, TRUE, Var
 from tensorsched.tir.function import PrimFunc
-from tensorsched.tir.stmt import NOTHING, AssertStmt
+from tensorsched.tir.stmt import AssertStmt
 
 
 def _arguments(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tensor, Buffer]) -> list[Any]:
@@ -72,6 +72,8 @@ def _in_place(planner: Planner, buffers: Mapping[Tensor, Buffer]) -> dict[Var, l
         plan = planner.plans[accesses[0].consumer] if accesses else None
         if not isinstance(plan, ComputePlan) or plan.site or plan.stage.op.reduction is not None:
             continue
+        if any(loop.marks.intrinsic for loop in plan.loops):
+            continue  # Hand-written code may write an element before it has read it.
         output, *others = plan.stage.origin_op.outputs
         is_own = all(each.consumer is plan.stage and each.indices == plan.indices for each in accesses)
         is_plain = not (others or plan.stage.layout or stage.layout or buffer.strides)  # type: ignore[union-attr]
@@ -86,17 +88,19 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     graph = Graph(schedule, tensors, [tensor for tensor, buffer in binds.items() if buffer.buffer_type])
     buffers = {tensor: binds.get(tensor) or argument_buffer(graph, tensor) for tensor in tensors}
+    requirements = list(_size_requirements(graph, buffers))
     planner = Planner(graph)
     for stage in schedule.stages:
         is_input = isinstance(stage.op, PlaceholderOp) and not graph.is_state(stage)
         if is_input and planner.accesses[stage] and stage.op.output(0) not in buffers:
             message = f"{planner.accesses[stage][0].consumer.name} reads {stage.name}, which is not among the arguments."
             raise TVMError(located(message, stage.op.span))
-    body = Builder(Memory(graph, planner.plans, buffers), planner.attached_at()).inside(None, NOTHING)
+    builder = Builder(Memory(graph, planner.plans, buffers), planner.attached_at())
+    body = builder.program(reversed(planner.plans.values()))
     if graph.has_checks:
         body = lower_checks(body, graph.sizes.facts)
     for condition, message in reversed(
-        dict.fromkeys([*_size_requirements(graph, buffers), *graph.requirements])
+        dict.fromkeys([*requirements, *graph.requirements])
     ):
         if condition is not TRUE:
             body = AssertStmt(condition, message, body)  # type: ignore[arg-type]

@@ -75,7 +75,7 @@ class _Loads:
 
 def as_written(index: PrimExpr) -> str:
     """An index without the casts that widening has added."""
-    return re.sub(r"\bint64\(([\w.-]+)\)", r"\1", str(index))
+    return re.sub(r"\bint(?:32|64)\(([\w.-]+)\)", r"\1", str(index))
 
 
 def _out_of_bounds(definition: Definition, tensor: Tensor, axis: int, index: str) -> str:

@@ -60,7 +60,7 @@ class Loop:
     sizes: Facts
     is_ragged: bool  # Whether a split of its stage, or of one around it, overshoots.
 
-    @property
+    @functools.cached_property
     def tag(self) -> str:
         return self.marks.thread.thread_tag if self.marks.thread is not None else ""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorsched.arith import ONE, Facts, Form
@@ -45,10 +45,17 @@ class Builder:
     def __init__(self, memory: Memory, attached: Mapping[Loop | None, Sequence[Plan]]) -> None:
         self.memory, self.attached, self.sizes = memory, attached, memory.graph.sizes.facts
         self._realized: set[Tensor] = set()
+        self._built: dict[Plan, tuple[list[Buffer], Stmt]] = {}
+
+    def program(self, plans: Iterable[Plan]) -> Stmt:
+        """All stages, given producers first: what is attached to a stage is then ready before it."""
+        for plan in plans:
+            self._built[plan] = (self._new_buffers(plan), self._stage(plan))
+        return self.inside(None, NOTHING)
 
     def inside(self, site: Loop | None, body: Stmt) -> Stmt:
         """The stages attached at `site`, then `body`."""
-        parts = [(self._new_buffers(plan), self._stage(plan)) for plan in self.attached.get(site, ())]
+        parts = [self._built[plan] for plan in self.attached.get(site, ())]
         following = [body]  # Last first.
         for buffers, stmt in reversed(parts):
             following.append(stmt)
@@ -57,6 +64,8 @@ class Builder:
         return sequence(reversed(following))
 
     def _new_buffers(self, plan: Plan) -> list[Buffer]:
+        if plan.graph.is_update(plan.stage):
+            return []  # A scan's buffer begins at its init.
         memory, tensors = self.memory, [self.memory.origin(tensor) for tensor in plan.stage.op.outputs]
         new = [tensor for tensor in tensors if tensor in memory.scratch and tensor not in self._realized]
         self._realized.update(new)

@@ -12,12 +12,14 @@ from tensorsched.te.lowering.storage import Memory
 from tensorsched.tir.calls import address_of
 from tensorsched.tir.dtype import VOID
 from tensorsched.tir.expr import Call, Var
+from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import Evaluate, For, ForKind, Stmt
 
 _CACHE_LINE = 64
 
 
 def prefetches(plan: Plan, loop: Loop, memory: Memory) -> Iterator[Stmt]:
+    """The statements that begin each iteration of `loop`: a nest for each tensor that it prefetches."""
     for tensor, offset in loop.marks.prefetches:
         schedule, facts, still = plan.graph.schedule, loop.facts, {each.variable for each in loop.nest}
         reads = [
@@ -45,5 +47,5 @@ def prefetches(plan: Plan, loop: Loop, memory: Memory) -> Iterator[Stmt]:
             Call(VOID, "tir.prefetch", [address_of(memory[tensor].element(facts, indices))])
         )
         for line, extent in reversed(counts.items()):
-            body = For(line, 0, extent, ForKind.SERIAL, body, span=loop.marks.span)
+            body = For(line, const(0), extent, ForKind.SERIAL, body, span=loop.marks.span)
         yield body

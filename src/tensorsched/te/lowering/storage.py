@@ -10,6 +10,8 @@ from tensorsched.te.layout import Layout
 from tensorsched.te.lowering.graph import Graph
 from tensorsched.te.lowering.loops import Launch
 from tensorsched.te.lowering.plan import Plan
+from tensorsched.te.lowering.regions import Region
+from tensorsched.te.operation import ComputeOp
 from tensorsched.te.stage import Stage
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import THREAD_TAGS
@@ -74,7 +76,10 @@ def _scratch(plan: Plan, tensor: Tensor) -> Storage:
             "shared",
             [plan.kernel.launches[tag] for tag in THREAD_TAGS[:0:-1] if tag in plan.kernel.launches],
         )
-    extents = [span.extent for span in plan.region.box]
+    box = plan.region.box
+    if not isinstance(stage.op, ComputeOp):  # The outputs of a scan or an extern may differ in shape.
+        box = Region.whole([sizes.unbounded(extent) for extent in tensor.shape]).box
+    extents = [span.extent for span in box]
     shape = [
         *(owner.extent for owner in owners),
         *(stage.layout.shape(sizes, extents) if stage.layout else extents),
@@ -85,7 +90,7 @@ def _scratch(plan: Plan, tensor: Tensor) -> Storage:
     buffer = decl_buffer(
         list(map(sizes.expr, shape)), tensor.dtype, tensor.name, strides=strides, scope=scope
     )
-    return Storage(buffer, [span.base for span in plan.region.box], extents, stage.layout, owners)
+    return Storage(buffer, [span.base for span in box], extents, stage.layout, owners)
 
 
 class Memory:

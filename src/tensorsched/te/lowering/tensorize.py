@@ -9,6 +9,7 @@ from typing import Any
 from tensorsched.analysis.region import Span, Sweep, union
 from tensorsched.arith import ONE, ZERO, Form
 from tensorsched.error import TVMError
+from tensorsched.te.lowering.checks import as_written
 from tensorsched.te.lowering.definition import Definition
 from tensorsched.te.lowering.inline import Inliner
 from tensorsched.te.lowering.loops import Loop
@@ -18,10 +19,22 @@ from tensorsched.te.lowering.views import Views
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar
 from tensorsched.tir.dtype import INT64
-from tensorsched.tir.expr import PrimExpr, ProducerLoad, Var
+from tensorsched.tir.expr import TRUE, PrimExpr, ProducerLoad, Var
 from tensorsched.tir.operators import all_of, cast
 from tensorsched.tir.stmt import Stmt
 from tensorsched.tir.traverse import post_order, rebuilt, rewrite_expr, substitute_expr, touches_memory
+
+
+def _shown(parts: Sequence[PrimExpr]) -> str:
+    condition, *values = parts
+    where = "" if condition is TRUE else f" where `{as_written(condition)}`"
+    return f"`{', '.join(map(as_written, values))}`{where}"
+
+
+def _is_same_operation(a: PrimExpr, b: PrimExpr) -> bool:
+    """Whether the two differ in nothing but their operands."""
+    dtypes = [[operand.dtype for operand in node.operands] for node in (a, b)]
+    return type(a) is type(b) and dtypes[0] == dtypes[1] and rebuilt(a, b.operands) is b
 
 
 class Tile:
@@ -33,16 +46,16 @@ class Tile:
         self.loops = plan.loops[plan.loops.index(first) :]
         self.sweep = Sweep(plan.facts, plan.loop_extents, [loop.variable for loop in self.loops])
         self.declared = Definition(self.intrinsic.op, [], plan.graph.sizes)
-        self.facts, self.extents = plan.facts, dict[Var, Form]()
-        self.scalars: dict[Var, PrimExpr] = {}
+        self.facts = plan.facts
+        self.extents: dict[Var, Form] = {}  # Of the intrinsic's axes.
+        self.scalars: dict[Var, PrimExpr] = {}  # Its symbolic sizes and scalar parameters.
         op, declared = plan.stage.op, self.intrinsic.op
         boxes = [self._box(op.axis, declared.axis), self._box(op.reduce_axis, declared.reduce_axis)]
         volume = math.prod((span.extent for box in boxes for span in box.values()), start=ONE)
-        if volume != math.prod((loop.extent for loop in self.loops), start=ONE) or any(
-            x.tag for x in self.loops
-        ):
+        iterations = math.prod((loop.extent for loop in self.loops), start=ONE)
+        if volume != iterations or any(loop.tag for loop in self.loops):
             raise self.refusal("the loops from there inwards must be unbound, and cover one box of its axes.")
-        inputs = self._match(boxes[0] | boxes[1])
+        inputs = self._match(self._computed(boxes[0] | boxes[1]))
         self.views = Views(plan.facts, self.refusal, self.scalars)
         outputs = [(tensor, list(boxes[0].values())) for tensor in op.outputs]
         for buffer, (tensor, box) in zip(self.intrinsic.buffers, inputs + outputs, strict=True):
@@ -71,39 +84,42 @@ class Tile:
         if not fits:
             wanted_extents = [axis.dom.extent for axis in declared]
             raise self.refusal(
-                f"the loops cover {found} of the axes {list(axes)}, but it covers {wanted_extents}."
+                f"the loops cover {found} of the axes {list(axes)}, but it covers {wanted_extents}. "
+                "Split the axes by those extents."
             )
         return dict(zip(axes, spans, strict=True))
 
-    def _match(self, box: dict[IterVar, Span]) -> list[tuple[Tensor, list[Span]]]:
-        """Compare the two computations, and give the part of a tensor that stands for each input."""
-        plan, facts, op, intrinsic = self.plan, self.facts, self.plan.stage.op, self.intrinsic
+    def _computed(self, box: dict[IterVar, Span]) -> list[PrimExpr]:
+        """The stage's condition and values within the tile, in terms of the intrinsic's axes."""
+        plan, op, declared = self.plan, self.plan.stage.op, self.intrinsic.op
         positions = {axis: span.base for axis, span in box.items()}
-        for ours, theirs in ((op.axis, intrinsic.op.axis), (op.reduce_axis, intrinsic.op.reduce_axis)):
-            for axis, declared in zip(reversed(ours), reversed(theirs), strict=False):
-                positions[axis] += Form.of(self.declared.variables[declared])
+        for ours, theirs in ((op.axis, declared.axis), (op.reduce_axis, declared.reduce_axis)):
+            for axis, counterpart in zip(reversed(ours), reversed(theirs), strict=False):
+                positions[axis] += Form.of(self.declared.variables[counterpart])
         values = {
-            plan.definition.variables[axis]: cast(facts.expr(at), INT64) for axis, at in positions.items()
+            plan.definition.variables[axis]: cast(self.facts.expr(at), INT64)
+            for axis, at in positions.items()
         }
-        expand = Inliner(plan.graph, facts, plan.times)
-        ours = [expand(part, values) for part in (plan.definition.condition, *plan.definition.values)]
-        theirs = [
-            substitute_expr(part, self.scalars) for part in (self.declared.condition, *self.declared.values)
-        ]
-        loads: dict[Tensor, list[ProducerLoad]] = {}
-        for node in post_order(*ours, enter=touches_memory):
+        expand = Inliner(plan.graph, self.facts, plan.times)
+        return [expand(part, values) for part in (plan.definition.condition, *plan.definition.values)]
+
+    def _read(self, parts: Sequence[PrimExpr]) -> dict[Tensor, list[Span]]:
+        """The box that `parts` read of each tensor, in order of first use."""
+        facts, around = self.facts, self.plan.loop_extents
+        sweep = Sweep(facts, around | self.extents, self.extents)
+        reads: dict[Tensor, list[list[Span]]] = {}
+        for node in post_order(*parts, enter=touches_memory):
             if type(node) is ProducerLoad:
-                loads.setdefault(node.producer, []).append(node)
-        sweep = Sweep(facts, plan.loop_extents | self.extents, self.extents)
+                reads.setdefault(node.producer, []).append([sweep.span(facts.form(x)) for x in node.indices])
+        return {
+            tensor: [union(facts, list(spans), around) for spans in zip(*boxes, strict=True)]
+            for tensor, boxes in reads.items()
+        }
 
-        def spans(reads: Sequence[ProducerLoad]) -> list[Span]:
-            by_axis = zip(*(load.indices for load in reads), strict=True)
-            return [
-                union(facts, [sweep.span(facts.form(x)) for x in axis], plan.loop_extents) for axis in by_axis
-            ]
-
-        boxes = {tensor: spans(reads) for tensor, reads in loads.items()}
-        inputs = dict(zip(boxes, intrinsic.inputs, strict=False))
+    def _match(self, computed: Sequence[PrimExpr]) -> list[tuple[Tensor, list[Span]]]:
+        """Compare the two computations, and give the part of a tensor that stands for each input."""
+        facts, boxes = self.facts, self._read(computed)
+        inputs = dict(zip(boxes, self.intrinsic.inputs, strict=False))
 
         def as_declared(node: Any) -> PrimExpr:
             if type(node) is not ProducerLoad or node.producer not in inputs:
@@ -115,13 +131,17 @@ class Tile:
                 del offsets[0]
             return ProducerLoad(inputs[node.producer], list(map(facts.expr, offsets)))
 
-        ours = [facts.simplify(rewrite_expr(part, as_declared, touches_memory)) for part in ours]
-        theirs = list(map(facts.simplify, theirs))
-        is_same = len(boxes) == len(intrinsic.inputs) and len(ours) == len(theirs) and self._reduces_alike()
-        if not (is_same and all(map(self._unify, theirs, ours))):
-            shown = [", ".join(map(str, parts[1:])) for parts in (ours, theirs)]
+        ours = [facts.simplify(rewrite_expr(part, as_declared, touches_memory)) for part in computed]
+        declared = (self.declared.condition, *self.declared.values)
+        theirs = [facts.simplify(substitute_expr(part, self.scalars)) for part in declared]
+        if not self._reduces_alike():
             raise self.refusal(
-                f"the stage computes `{shown[0]}`, but it declares `{shown[1]}`, or reduces otherwise."
+                "the two do not reduce alike. Declare it with the stage's reducer, and no init."
+            )
+        if len(boxes) != len(self.intrinsic.inputs) or not self._unify(theirs, ours):
+            raise self.refusal(
+                f"the stage computes {_shown(ours)}, but it declares {_shown(theirs)}. Declare the same "
+                "expression, with one placeholder for each tensor."
             )
         return list(boxes.items())
 
@@ -133,24 +153,28 @@ class Tile:
         pairs = zip((*a.result, *a.identity_element), (*b(a.lhs, a.rhs), *b.identity_element), strict=True)
         return not theirs.init and all(x is y for x, y in pairs)
 
-    def _unify(self, declared: PrimExpr, actual: PrimExpr) -> bool:
+    def _unify(self, theirs: Sequence[PrimExpr], ours: Sequence[PrimExpr]) -> bool:
         """Whether the two are the same, given values for the scalar parameters."""
-        if declared is actual:
-            return True
-        if any(declared is parameter for parameter in self.intrinsic.scalar_params):
-            assert isinstance(declared, Var)
-            is_fixed = not actual.reads and actual.variables.isdisjoint(self.extents)
-            return (
-                is_fixed
-                and actual.dtype is declared.dtype
-                and self.scalars.setdefault(declared, actual) is actual
-            )
-        if type(declared) is not type(actual) or len(declared.operands) != len(actual.operands):
-            return False
-        return (
-            all(map(self._unify, declared.operands, actual.operands))
-            and rebuilt(declared, actual.operands) is actual
-        )
+        parameters, seen = set(self.intrinsic.scalar_params), set()
+        pending = list(zip(theirs, ours, strict=False))
+        while pending:
+            declared, actual = pending.pop()
+            if declared is actual or (id(declared), id(actual)) in seen:
+                continue
+            seen.add((id(declared), id(actual)))
+            if isinstance(declared, Var) and declared in parameters:
+                if actual.dtype.is_integer and not actual.reads:
+                    actual = cast(self.facts.expr(self.facts.form(actual)), actual.dtype)
+                varies = actual.reads or not actual.variables.isdisjoint(self.extents)
+                if varies or actual.dtype is not declared.dtype:
+                    return False
+                if self.scalars.setdefault(declared, actual) is not actual:
+                    return False
+            elif _is_same_operation(declared, actual):
+                pending += zip(declared.operands, actual.operands, strict=True)
+            else:
+                return False
+        return len(theirs) == len(ours)
 
     def is_full(self, guards: Sequence[Form]) -> PrimExpr:
         """Whether all of `guards` hold throughout the tile."""

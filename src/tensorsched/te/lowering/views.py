@@ -29,8 +29,9 @@ class Views:
         self.values = dict(values)
         self._starts: dict[Var, BufferLoad] = {}
 
-    def _unify(self, declared: PrimExpr, actual: Form, is_private: bool) -> bool:
-        if isinstance(declared, Var) and declared not in self.values and is_private:
+    def _unify(self, declared: PrimExpr, actual: Form, may_bind: bool = True) -> bool:
+        """Whether the two are equal, once a variable that is still free has taken the value."""
+        if isinstance(declared, Var) and declared not in self.values and may_bind:
             self.values[declared] = cast(self.facts.expr(actual), declared.dtype)
             return True
         return self.facts.unbounded(substitute_expr(declared, self.values)) == actual
@@ -41,16 +42,18 @@ class Views:
         """Let `declared` be the last axes of the box from `origin` on, over `extents`."""
         facts, buffer, rank = self.facts, storage.buffer, len(declared.shape)
         if storage.layout or declared.dtype is not buffer.dtype or rank > len(extents):
-            raise self.refusal(f"the buffer `{declared}` cannot stand for `{buffer}` as that is stored.")
-        extents, strides = (
-            extents[len(extents) - rank :],
-            buffer.element_strides()[len(buffer.shape) - rank :],
-        )
+            raise self.refusal(
+                f"the buffer `{declared}` cannot stand for `{buffer}`. It needs the same dtype, no more axes, "
+                "and a tensor with no transform_layout."
+            )
+        extents = extents[len(extents) - rank :]
+        strides = buffer.element_strides()[len(buffer.shape) - rank :]
         for size, extent in zip(declared.shape, extents, strict=True):
-            if not self._unify(size, extent, True):
+            if not self._unify(size, extent):
                 found = [facts.expr(each) for each in extents]
                 raise self.refusal(
-                    f"the buffer `{declared}` stands for a part of {buffer.name} of shape {found}."
+                    f"the buffer `{declared}` stands for a part of {buffer.name} of shape {found}. "
+                    "Declare it with that shape."
                 )
         for wanted, stride, extent in zip(declared.element_strides(), strides, extents, strict=True):
             if not self._unify(wanted, facts.unbounded(stride), bool(declared.strides)) and extent.value != 1:
@@ -59,7 +62,7 @@ class Views:
                     f"but {buffer.name} has {list(strides)}. Declare it with strides=[te.var(), ..., 1]."
                 )
         offset = facts.form(flat_index(buffer, storage.element(facts, origin).indices))
-        if isinstance(declared.elem_offset, Var) and self._unify(declared.elem_offset, offset, True):
+        if isinstance(declared.elem_offset, Var) and self._unify(declared.elem_offset, offset):
             offset = ZERO
         else:
             offset -= facts.unbounded(substitute_expr(declared.elem_offset, self.values))
@@ -67,20 +70,16 @@ class Views:
         self.values[declared.data] = buffer.data if offset == ZERO else address_of(start)
 
     def applied_to(self, body: Stmt) -> Stmt:
+        """`body`, working on the real buffers."""
+
         def move(access: Any) -> BufferLoad | None:
             start = self._starts.get(access.buffer.data)
             if start is None:
                 return None
-            view = (
-                start.buffer
-                if access.buffer.dtype is start.dtype
-                else flat_view(start.buffer, access.buffer.dtype)
-            )
-            offset = (
-                start.indices[0] * start.dtype.bytes // view.dtype.bytes
-                if view is not start.buffer
-                else start.indices[0]
-            )
+            view, (offset,) = start.buffer, start.indices
+            if access.buffer.dtype is not start.dtype:
+                view = flat_view(view, access.buffer.dtype)
+                offset = offset * start.dtype.bytes // view.dtype.bytes
             return BufferLoad(view, [flat_index(access.buffer, access.indices, offset)])
 
         return substitute_stmt(redirect(adopt(body), move), self.values)
