@@ -111,6 +111,8 @@ def transform(stage: Stage, function: Callable[..., Any]) -> list[IterVar] | Non
         raise stage.refusal(
             "transform_layout works once on a placeholder or a te.compute, before any split or fuse."
         )
+    if not callable(function):
+        raise stage.refusal("transform_layout needs a function, such as `lambda i, j: [j, i]`.")
     stage.require_replaceable(stage.leaf_iter_vars, "lay out")
     stage.layout, chains = _parse(stage, function)
     if not isinstance(stage.op, ComputeOp):

@@ -254,7 +254,10 @@ class Stage:
         """In each iteration of a loop, fetch into cache what it reads of `tensor`, `offset` iterations on."""
         axis = self.leaf(var, "prefetch at")
         self.schedule.stage_of(tensor)
-        self._mark(axis, prefetches=(*self.marks.get(axis, Marks()).prefetches, (tensor, convert(offset))))
+        ahead = convert(offset)
+        if not isinstance(tensor, Tensor) or not ahead.dtype.is_integer or ahead.reads:
+            raise self.refusal(f"to prefetch at {axis}, give a tensor and a number of iterations.")
+        self._mark(axis, prefetches=(*self.marks.get(axis, Marks()).prefetches, (tensor, ahead)))
 
     def _require_movable(self, action: str) -> None:
         if self.op is not None and not isinstance(self.op, ComputeOp):
@@ -309,7 +312,7 @@ class Stage:
         is_constant = all(type(convert(each)) is IntImm for each in (factor, offset))
         if not found or not is_constant or int(factor) <= 0:
             raise self.refusal(
-                f"storage_align needs one of the axes {axes}, a positive constant factor and a constant offset."
+                f"storage_align needs one of the axes {axes}, a positive factor and a constant offset."
             )
         self.alignments[found[0]] = (int(factor), int(offset))
 

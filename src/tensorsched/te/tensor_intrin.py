@@ -56,7 +56,7 @@ def decl_tensor_intrin(
     parts = as_tuple(fcompute(buffers[:count], buffers[count:], *([scalars] if scalars else [])))
     if len(parts) not in (1, 3) or (parts[0] is None and (parts[-1] is None or op.reduction is None)):
         raise refusal(
-            f"The function of {name} must return a statement, or for a reduction three: body, reset and update."
+            f"The function of {name} must return a statement, or a reduction's body, reset and update."
         )
     body, reset, update = (None if part is None else as_stmt(part) for part in (*parts, None, None)[:3])
     return TensorIntrin(name, op, op.input_tensors, buffers, body, reset, update, scalars)

@@ -68,7 +68,7 @@ def _is_owner(stmt: Any) -> bool:
 def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
     """`root` without the allocations that can move to its top, and when each of those is in use."""
     lifetimes: dict[Var, _Lifetime] = {}
-    clock, defined = itertools.count(), set()
+    clock, defined = itertools.count(), set[Var | None]()
 
     def can_move(stmt: Allocate, is_certain: bool) -> bool:
         if stmt.constant_bytes is not None:

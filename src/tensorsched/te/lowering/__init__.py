@@ -99,9 +99,7 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
     body = builder.program(reversed(planner.plans.values()))
     if graph.has_checks:
         body = lower_checks(body, graph.sizes.facts)
-    for condition, message in reversed(
-        dict.fromkeys([*requirements, *graph.requirements])
-    ):
+    for condition, message in reversed(dict.fromkeys([*requirements, *graph.requirements])):
         if condition is not TRUE:
             body = AssertStmt(condition, message, body)  # type: ignore[arg-type]
     parameters = [buffers[each] if isinstance(each, Tensor) else each for each in arguments]

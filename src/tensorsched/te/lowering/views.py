@@ -20,7 +20,7 @@ from tensorsched.transform.handwritten import adopt
 
 
 class Views:
-    """Binds declared buffers to parts of real ones, and their symbolic sizes, strides and offsets with them."""
+    """Binds declared buffers, with their symbolic sizes, strides and offsets, to parts of real ones."""
 
     def __init__(
         self, facts: Facts, refusal: Callable[[str], TVMError], values: Mapping[Var, PrimExpr]
@@ -43,8 +43,8 @@ class Views:
         facts, buffer, rank = self.facts, storage.buffer, len(declared.shape)
         if storage.layout or declared.dtype is not buffer.dtype or rank > len(extents):
             raise self.refusal(
-                f"the buffer `{declared}` cannot stand for `{buffer}`. It needs the same dtype, no more axes, "
-                "and a tensor with no transform_layout."
+                f"the buffer `{declared}` cannot stand for `{buffer}`. It needs the same dtype, "
+                "no more axes, and a tensor with no transform_layout."
             )
         extents = extents[len(extents) - rank :]
         strides = buffer.element_strides()[len(buffer.shape) - rank :]
@@ -58,7 +58,7 @@ class Views:
         for wanted, stride, extent in zip(declared.element_strides(), strides, extents, strict=True):
             if not self._unify(wanted, facts.unbounded(stride), bool(declared.strides)) and extent.value != 1:
                 raise self.refusal(
-                    f"the buffer `{declared}` is declared with the strides {list(declared.element_strides())}, "
+                    f"the buffer `{declared}` has the strides {list(declared.element_strides())}, "
                     f"but {buffer.name} has {list(strides)}. Declare it with strides=[te.var(), ..., 1]."
                 )
         offset = facts.form(flat_index(buffer, storage.element(facts, origin).indices))

@@ -1,0 +1,19 @@
+import pytest
+
+import tensorsched as ts
+
+
+@pytest.fixture(params=["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+def on_gpu(request):
+    """Builds a schedule for each kind of GPU, checks it if one is here, and gives the device source."""
+
+    def check(s, args, **options):
+        if ts.testing.device_enabled(check.target):
+            module = ts.testing.check(s, args, check.target, **options)
+        else:
+            module = ts.build(s, args, check.target)
+        source = module.imported_modules[0].get_source()
+        return source
+
+    check.target = request.param
+    return check
