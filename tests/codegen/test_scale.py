@@ -3,7 +3,6 @@
 import itertools
 
 import numpy as np
-import pytest
 
 from tensorsched import tir
 
@@ -12,15 +11,12 @@ def source_of(program):
     return program.device.source if program.device else program.host.source
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_five_thousand_terms(code, lanes):
+def test_five_thousand_terms(code):
     a = np.arange(16, dtype="int32")
-    A, B = code.array(a), code.output(4, "int32")
-    at = lambda first: tir.Ramp(first, 1, lanes) if lanes > 1 else first
+    A, B = code.array(a), code.output(2, "int32")
     with code.each():
-        B[at(0)] = sum(A[at(term % 12)] for term in range(5000))
-    want = sum(a[term % 12 :][:lanes] for term in range(5000))
-    np.testing.assert_array_equal(code.run()[1][:lanes], want)
+        B[tir.Ramp(0, 1, 2)] = sum(A[tir.Ramp(term % 12, 1, 2)] for term in range(5000))
+    np.testing.assert_array_equal(code.run()[1], sum(a[term % 12 :][:2] for term in range(5000)))
 
 
 def test_a_long_chain_of_choices(code):

@@ -35,10 +35,10 @@ def _integer_types(*names: str) -> dict[str, str]:
     return dict(zip(_INTEGERS, names, strict=True)) | _OTHER_TYPES
 
 
-# Many C compilers have no 16-bit float. 0x38000000 is the difference between the two exponents' biases.
+# Many C compilers have no 16-bit float, and inlining these takes them long. 0x38000000 rebiases the exponent.
 _C_HALVES = {
     "half_to_float": """\
-static float half_to_float(uint16_t x) {
+static __attribute__((noinline)) float half_to_float(uint16_t x) {
   uint32_t magnitude = x & 0x7fff, bits = (magnitude << 13) + (magnitude < 0x7c00 ? 0x38000000 : 0x70000000);
   return as_float((magnitude < 0x400 ? as_uint32(magnitude * 0x1p-24f) : bits) | (uint32_t)(x >> 15) << 31);
 }""",
