@@ -126,7 +126,7 @@ def factored(stage: Stage, loop: IterVar, factor_axis: int) -> Parts:
     op = stage.op
     if loop.iter_type != IterVar.CommReduce:
         raise stage.refusal(f"cannot factor {loop}, which is not a reduction axis.")
-    if not -len(op.axis) - 1 <= factor_axis <= len(op.axis):
+    if factor_axis not in range(-len(op.axis) - 1, len(op.axis) + 1):
         raise stage.refusal(
             f"factor_axis is {factor_axis}, but the partial results have {len(op.axis) + 1} axes."
         )
@@ -140,7 +140,7 @@ def factored(stage: Stage, loop: IterVar, factor_axis: int) -> Parts:
             "factor the part that has a constant extent."
         )
     extent = leaves.outside.expr(leaves.outside.maximum(leaves.extents[loop], ZERO))
-    place = factor_axis % (len(op.axis) + 1)
+    place = int(factor_axis) % (len(op.axis) + 1)
 
     def inserted(axes: Sequence[IterVar], extra: IterVar) -> list[IterVar]:
         return [*axes[:place], extra, *axes[place:]]

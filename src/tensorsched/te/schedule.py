@@ -144,7 +144,7 @@ class Schedule:
         That stage has `axis` as its spatial axis number `factor_axis`. The old one combines its results.
         """
         stage = self[tensor]
-        parts = dataflow.factored(stage, stage.leaf(axis, "factor"), int(factor_axis))
+        parts = dataflow.factored(stage, stage.leaf(axis, "factor"), factor_axis)
         self._divide(stage, parts, "")
         return parts.worker.outputs if parts.worker.num_outputs > 1 else parts.worker.output(0)
 

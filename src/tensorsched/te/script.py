@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from tensorsched.error import user_facing, user_span
+from tensorsched.error import TVMError, located, user_facing, user_span
 from tensorsched.te.operation import Operation
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar
@@ -52,6 +52,9 @@ def primitive(
         try:
             result = checked(receiver, *arguments, **keywords)
         except Exception as error:
+            line = located("", user_span())
+            if type(error) is TVMError and not str(error).endswith(line):
+                error.args = (f"{error}{line}",)  # What converts an argument knows of no schedule.
             # Leave out this frame too.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise

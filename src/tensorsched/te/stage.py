@@ -247,6 +247,8 @@ class Stage:
             getattr(self, pragma_type)(var)
             return
         axis, value = self.leaf(var, "annotate"), convert(1 if pragma_value is None else pragma_value)
+        if pragma_type in ("auto_unroll_max_step", "unroll_explicit") and type(value) is not IntImm:
+            raise self.refusal(f"the pragma {pragma_type} on {axis} needs a constant integer, not {value}.")
         self._mark(axis, pragmas=(*self.marks.get(axis, Marks()).pragmas, (pragma_type, value)))
 
     @primitive

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensorsched.analysis.region import Sweep
 from tensorsched.arith import ONE, Facts, Form
+from tensorsched.limits import MAX_ELEMENTS
 from tensorsched.te.lowering.graph import Graph
 from tensorsched.te.lowering.inline import Inliner
 from tensorsched.te.lowering.loops import Kernel, Launch, Loop, is_launched, private_tags, within_kernel
@@ -42,6 +43,10 @@ class Plan:
         is_shared = any(axis.iter_type == IterVar.CommReduce and is_launched(marks) for axis, marks in leaves)
         for axis, marks in leaves:
             extent = extents.get(axis, ONE)
+            if (extent.value or 0) > MAX_ELEMENTS:
+                limit = f"2**{MAX_ELEMENTS.bit_length() - 1}"
+                problem = f"{axis} has {extent.value} iterations; the limit is {limit}. Use a shorter loop."
+                raise stage.refusal(problem, stage.spans.get("split", stage.op.span))
             name = marks.thread.var.name if marks.thread is not None else axis.var.name
             variable = Var(name, sizes.dtype_for(extent))
             ragged = is_ragged or (outer is not None and outer.is_ragged)
