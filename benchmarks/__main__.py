@@ -1,14 +1,19 @@
 """Print tables of checked ratios to peers, as Markdown."""
 
 import argparse
-import importlib
+import atexit
+import importlib.util
 import os
+import pathlib
+import shutil
+import tempfile
 
 import torch
 
 import tensorsched as ts
+from benchmarks.workloads import SIZES
 
-SUITES = ("by_hand", "latency")
+SUITES = ("by_hand", "latency", "automatic")
 
 
 def main():
@@ -17,7 +22,19 @@ def main():
         "suites", nargs="*", default=SUITES, help=f"any of {', '.join(SUITES)}; by default all"
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), help="by default each that this machine has")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--only", nargs="+", help="workloads, or classes of them such as fused")
+    compilers = ["compile", *["halide"] * bool(importlib.util.find_spec("halide"))]
+    parser.add_argument(
+        "--compilers", nargs="*", default=compilers, help="the peers that are slow to compile"
+    )
+    parser.add_argument("--json", type=pathlib.Path, help="where to keep the times, for benchmarks.chart")
     options = parser.parse_args()
+    os.environ.setdefault(
+        "TORCHINDUCTOR_CACHE_DIR", folder := tempfile.mkdtemp()
+    )  # So that nothing is cached.
+    os.environ.setdefault("TRITON_CACHE_DIR", folder)
+    atexit.register(shutil.rmtree, folder)
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")
     torch.manual_seed(0)

@@ -56,7 +56,7 @@ def require_close(got, wanted, what):
     else:
         is_close = (got != wanted).float().mean() < 1e-4
     if not is_close:
-        raise AssertionError(f"{what} gives other values than eager PyTorch.")
+        raise AssertionError(f"{what} gives other values than tensorsched.")
 
 
 def shown(seconds):

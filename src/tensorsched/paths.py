@@ -36,6 +36,7 @@ ALIASES = {
 # For each namespace, the names that it takes from other modules. One that has no file is made from its entry.
 BORROWED = {
     "": {
+        "auto": "autoschedule",
         "driver": "build lower",
         "error": "TVMError",
         "runtime.devices": "cl context cpu cuda device gpu opencl",

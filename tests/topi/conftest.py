@@ -28,7 +28,7 @@ def agrees():
         for target, _ in ts.testing.enabled_targets() if build else ():
             # A GPU's compiler is slow, so it gets only the cases that ask for it.
             if build == "everywhere" or not ts.target.Target(target).is_gpu:
-                ts.testing.check(ts.auto.default_schedule(outputs, target), args, target, inputs=arrays)
+                ts.testing.check(ts.autoschedule(outputs, target), args, target, inputs=arrays)
 
     return check
 

@@ -117,11 +117,25 @@ class Sweep:
         return Span(facts.floormod(span.base, b), span.extent) if rows == ONE else Span(ZERO, b)
 
 
+def _quotient_bounds(facts: Facts, form: Form) -> Interval:
+    """Bounds that use `d * (a // d) = a - r`, so that `(i + 1) // 2 - i // 2` is 0 or 1."""
+    quotients = [atom for atom in form.terms if type(atom) is Compound and atom.kind is FloorDiv and atom.b.value]
+    scale = math.lcm(*(atom.b.constant for atom in quotients))
+    scaled, slack = form * scale, []
+    for atom in quotients:
+        weight = form.terms[atom] * scale // atom.b.constant
+        scaled = scaled.plus(atom.a - Form.of(atom) * atom.b.constant, weight)
+        slack.append(-weight * (atom.b.constant - 1))
+    (low, high), plain = facts.bounds(scaled), facts.bounds(form)
+    low, high = low + sum(min(each, 0) for each in slack), high + sum(max(each, 0) for each in slack)
+    return max(plain[0], -(-low // scale)), min(plain[1], high // scale)
+
+
 def _case_bounds(facts: Facts, form: Form, splits: int = 4) -> Interval:
     """Bounds that take each side of a `min` or `max` on its own, so that `max(i - 1, 0) - i` is -1 or 0."""
     choices = [atom for atom in form.terms if type(atom) is Compound and atom.kind in (Min, Max)]
     if not choices or not splits:
-        return facts.bounds(form)
+        return _quotient_bounds(facts, form)
     kind, a, b = atom = choices[0]
     ends: list[int] = []
     for chosen, other in ((a, b), (b, a)):

@@ -19,6 +19,13 @@ class Cpu(NamedTuple):
     first_cache: int  # Bytes of data that one core has in its first and its second level.
     second_cache: int
 
+    def lanes(self, element_bytes: int) -> int:
+        """How many elements one vector takes. Narrow ones are worked on as 32 bits as often as not."""
+        return max(self.vector_bytes // max(element_bytes, 4), 1)
+
+    def repays_threads(self, cycles: float) -> bool:
+        return self.cores > 1 and cycles > 20_000
+
 
 class Gpu(NamedTuple):
     multiprocessors: int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tensorsched.arith import ZERO, Facts, Form
@@ -14,7 +14,7 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar, Range
 from tensorsched.tir.expr import LT, TRUE, PrimExpr, ProducerLoad, Reduce, Var
 from tensorsched.tir.operators import all_of
-from tensorsched.tir.traverse import rewrite_expr, substitute_expr, touches_memory
+from tensorsched.tir.traverse import fold_expr, post_order, rebuilt, substitute_expr, touches_memory
 
 
 class Parts(NamedTuple):
@@ -37,21 +37,24 @@ def copy_of(tensor: Tensor, name: str) -> Tensor:
     return ComputeOp(name, "", None, axis, [tensor(*axis)]).output(0)
 
 
-def redirected(op: Any, replacements: Mapping[Tensor, Tensor]) -> Any:
-    """`op` with the same axes, reading other tensors."""
+def loads_of(op: Any, tensors: Collection[Tensor]) -> list[ProducerLoad]:
+    nodes = post_order(*op.body, enter=touches_memory) if isinstance(op, ComputeOp) else ()
+    return [node for node in nodes if type(node) is ProducerLoad and node.producer in tensors]
+
+
+def redirected(op: Any, tensors: Collection[Tensor], loads: Collection[ProducerLoad], cache: Tensor) -> Any:
+    """`op` with the same axes, where `loads`, or an extern operation's `tensors`, read `cache` instead."""
     if isinstance(op, ExternOp):
-        inputs = [replacements.get(tensor, tensor) for tensor in op.inputs]
+        inputs = [cache if tensor in tensors else tensor for tensor in op.inputs]
         return ExternOp(
             op.name, op.tag, op.attrs, inputs, op.input_placeholders, op.output_placeholders, op.body
         )
+    chosen = set(map(id, loads))
 
-    def redirect(node: PrimExpr) -> PrimExpr:
-        replaced = type(node) is ProducerLoad and node.producer in replacements
-        return ProducerLoad(replacements[node.producer], node.operands) if replaced else node  # type: ignore[attr-defined]
+    def redirect(node: PrimExpr, operands: list[PrimExpr]) -> PrimExpr:
+        return ProducerLoad(cache, operands) if id(node) in chosen else rebuilt(node, operands)
 
-    return _derived(
-        op, op.name, op.axis, [rewrite_expr(value, redirect, touches_memory) for value in op.body]
-    )
+    return _derived(op, op.name, op.axis, [fold_expr(value, redirect, touches_memory) for value in op.body])
 
 
 def _with_axes(facts: Facts, axes: Sequence[IterVar]) -> Facts:

@@ -140,4 +140,7 @@ def order_is_free(combiner: CommReducer) -> bool:
     if _is_standard(combiner):
         return True
     trial = _Trial(combiner)
-    return not trial.differ(trial.fold(trial.a, trial.b, trial.c), trial.fold(trial.a, trial.c, trial.b))
+    a, b = trial.fold(trial.identity, trial.a), trial.b
+    # Order shows most where two terms tie in one slot and differ in another.
+    ties = [[*trial.c[:slot], b[slot], *trial.c[slot + 1 :]] for slot in range(len(b))]
+    return not any(trial.differ(trial.fold(a, b, c), trial.fold(a, c, b)) for c in (trial.c, *ties))

@@ -67,6 +67,11 @@ class Schedule:
             raise refusal(f"This schedule has {len(found)} operations called {name!r}.")
         return found[number].output(0)
 
+    def versions_read(self, reader: Stage, tensor: Tensor) -> list[Tensor]:
+        """The inputs of `reader` that are `tensor`, as it was before or after some primitive."""
+        inputs = reader.op.input_tensors
+        return [each for each in inputs if self[each] is self[tensor] and each.value_index == tensor.value_index]
+
     def graph(self) -> networkx.DiGraph[Stage]:
         """The stages, with an edge from each producer to each of its consumers."""
         graph: networkx.DiGraph[Stage] = networkx.DiGraph()
@@ -75,6 +80,12 @@ class Schedule:
             (self[tensor], stage) for stage in self.stages for tensor in stage.op.input_tensors
         )
         return graph
+
+    def steps_of(self, scan: Stage) -> set[Stage]:
+        """The stages that run once in each step of a scan."""
+        graph = self.graph()
+        later = set().union(*(networkx.descendants(graph, self[each]) for each in scan.op.state_placeholder))
+        return (later & networkx.ancestors(graph, scan)).union(map(self.stage_of, scan.op.update))
 
     def as_python(self) -> str:
         """Code that makes this schedule again, as `s`, where the outputs are variables of their own names."""
@@ -99,22 +110,32 @@ class Schedule:
         self.stage_map[stage.op] = stage
 
     @primitive
-    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
-        """A copy of `tensor` in `scope`, which `readers` use instead."""
+    def cache_read(
+        self, tensor: Tensor, scope: str, readers: Any, loads: Sequence[Sequence[int]] | None = None
+    ) -> Tensor:
+        """A copy of `tensor` in `scope`, which `readers` use instead.
+
+        `loads` lists for each reader which of its loads of `tensor` do so, numbered as they first appear in
+        its body. In `X[i, k] * X[j, k]`, `[[0]]` and `[[1]]` choose the two operands.
+        """
         source = self[tensor]
         tensor = source.origin_op.output(tensor.value_index if isinstance(tensor, Tensor) else 0)
         cache = dataflow.copy_of(tensor, f"{tensor.name}.{source.checked_scope(scope)}")
+        if loads is not None and len(loads) != len(as_tuple(readers)):
+            raise source.refusal("`loads` needs one list of numbers for each reader.")
         redirected = {}
-        for reader in dict.fromkeys(map(self.stage_of, as_tuple(readers))):
-            read = [
-                t
-                for t in reader.op.input_tensors
-                if self[t] is source and t.value_index == tensor.value_index
-            ]
+        for position, reader in enumerate(map(self.stage_of, as_tuple(readers))):
+            read = self.versions_read(reader, tensor)
             if not read or isinstance(reader.op, ScanOp):
                 inputs = ", ".join(each.name for each in reader.op.input_tensors) or "nothing"
                 raise reader.refusal(f"cannot read {tensor.name} from a cache: what it reads is {inputs}.")
-            redirected[reader] = dataflow.redirected(reader.op, dict.fromkeys(read, cache))
+            chosen = found = dataflow.loads_of(reader.op, read)
+            if loads is not None:
+                numbers = as_tuple(loads[position])
+                if not numbers or not set(numbers) <= set(range(len(found))):
+                    raise reader.refusal(f"it has the loads {found}, which {loads[position]} does not number.")
+                chosen = [found[number] for number in numbers]
+            redirected[reader] = dataflow.redirected(reader.op, read, chosen, cache)
         self._insert(cache.op, source, True, scope)
         for reader, op in redirected.items():
             reader.op, self.stage_map[op] = op, reader

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tensorsched.auto.simple import default_schedule
+from tensorsched.auto import autoschedule
 from tensorsched.target import Target
 from tensorsched.te.schedule import Schedule
 
@@ -14,7 +14,7 @@ def scheduler(target: Any) -> Callable[..., Schedule]:
     """The function that schedules a tensor, or a list of them, for `target`."""
 
     def schedule(outs: Any, layout: str | None = None) -> Schedule:
-        return default_schedule(outs, target)
+        return autoschedule(outs, target)
 
     return schedule
 

@@ -70,7 +70,7 @@ def _interior(facts: Facts, condition: Any) -> list[Form]:
 
 
 def _edges(stmt: Any, facts: Facts, lanes: frozenset[Var]) -> Iterator[Form]:
-    """What is not negative except near an edge: a guard, or in vector code also padding and clamps."""
+    """What is not negative except near an edge: a guard, or in vector and unrolled code also padding and clamps."""
     if type(stmt) is IfThenElse and stmt.else_case is None:
         yield from _margins(facts, stmt.condition)
     for node in post_order(*stmt.expressions, enter=lambda node: not node.variables.isdisjoint(lanes)):
@@ -120,7 +120,7 @@ def _full_margins(tile: Stmt, outside: Facts) -> dict[Form, Form]:
         if _is_tile_loop(stmt):
             assert type(stmt) is For
             loops, facts = {**loops, stmt.loop_var: facts.form(stmt.extent)}, facts.inside(stmt)[0]
-            lanes |= {stmt.loop_var} if stmt.kind is ForKind.VECTORIZED else set()
+            lanes |= {stmt.loop_var} if stmt.kind else set()
         elif (variable := bound_variable(stmt)) is not None:
             others, facts = others | {variable}, facts.inside(stmt)[0]
         pending += [(child, facts, loops, lanes, others) for child in reversed(stmt.children)]
@@ -193,8 +193,12 @@ def _version(stmt: Any, facts: Facts, settled: frozenset[Form], in_kernel: bool)
     for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
         children.append((yield _version(child, inner, settled, in_kernel or is_thread_scope(stmt))))
     result = stmt.with_children(children) if children else stmt
-    is_new = type(stmt) is For and type(stmt.body) is not IfThenElse
-    return _partitioned(result, facts) if is_new and not in_kernel else result
+    choice = getattr(result, "body", None)
+    if type(stmt) is not For or stmt.kind or type(stmt.body) is IfThenElse or type(choice) is not IfThenElse:
+        return result
+    if stmt.loop_var not in choice.condition.variables and not choice.condition.reads:
+        return choice.with_children([result.replace(body=branch) for branch in choice.children])
+    return result if in_kernel else _partitioned(result, facts)
 
 
 # For each buffer, or for None and any other effect, forms that are not negative whenever it is written.
@@ -256,7 +260,7 @@ def _trim(
 
 
 def _has_edges(stmt: Stmt) -> bool:
-    if type(stmt) is not For or stmt.kind is not ForKind.VECTORIZED:
+    if type(stmt) is not For or stmt.kind not in (ForKind.VECTORIZED, ForKind.UNROLLED):
         return type(stmt) is IfThenElse
     nodes = post_order(*(expr for inner in statements(stmt) for expr in inner.expressions))
     return any(type(node) in (Select, Min, Max) or is_call(node, "tir.if_then_else") for node in nodes)

@@ -26,7 +26,7 @@ from tensorsched.tir.expr import (
 )
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.guards import Guard, Placement
-from tensorsched.tir.operators import all_of, broadcast, cast, conjuncts, const, if_then_else, logical_not
+from tensorsched.tir.operators import all_of, broadcast, cast, conjuncts, const, if_then_else, is_const, logical_not, minimum
 from tensorsched.tir.stmt import (
     Allocate,
     AssertStmt,
@@ -69,12 +69,17 @@ def any_lane(mask: PrimExpr) -> PrimExpr:
     return Call(BOOL, "tir.any_lane", [mask])
 
 
+def _stays_within(ramp: Any) -> bool:
+    least, greatest = ramp.dtype.limits
+    return bool(least <= ramp.base.value + ramp.stride.value * (ramp.lanes - 1) <= greatest)
+
+
 def _as_ramp(node: PrimExpr, operands: list[Any], lanes: int) -> PrimExpr | None:
     """Keep an index that steps evenly a Ramp, so that its access is one of adjacent or strided elements."""
     if not node.dtype.is_integer or not all(type(each) is Ramp or not _is_vector(each) for each in operands):
         return None
     parts = [each.operands if type(each) is Ramp else (each, const(0, each.dtype)) for each in operands]
-    if type(node) is Cast and all(type(each) is IntImm for each in parts[0]):
+    if type(node) is Cast and all(type(each) is IntImm for each in parts[0]) and _stays_within(operands[0]):
         return Ramp(cast(parts[0][0], node.dtype), cast(parts[0][1], node.dtype), lanes)
     if type(node) is Add or type(node) is Sub:
         (a, a_step), (b, b_step) = parts
@@ -213,9 +218,22 @@ class _Lanes:
         return (yield from map_children(stmt, lambda child: self.statement(child, mask)))
 
 
+def _without_idle_lanes(loop: For) -> For:
+    """A narrower vector is cheaper than a constant mask."""
+    choice: Any = loop.body
+    if type(choice) is IfThenElse and choice.else_case is None and is_const(loop.min, 0):
+        parts = conjuncts(choice.condition)
+        for part in parts:
+            if type(part) is LT and part.a is loop.loop_var and type(part.b) is IntImm:
+                body = guarded(all_of(*(each for each in parts if each is not part)), choice.then_case)
+                return loop.replace(extent=minimum(loop.extent, part.b), body=body)
+    return loop
+
+
 def _vectorized(loop: For) -> Stmt:
     if loop.kind is not ForKind.VECTORIZED:
         return loop
+    loop = _without_idle_lanes(loop)
     if PassContext.current().config.get("tir.disable_vectorize") or int(loop.extent) < 2:  # type: ignore[call-overload]
         return loop.replace(kind=ForKind.SERIAL)
     if any(map(_is_vector, expressions(loop.body))):

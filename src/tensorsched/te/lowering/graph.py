@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Sequence
 
-import networkx
-
 from tensorsched.arith import Facts, Form
 from tensorsched.limits import MAX_ELEMENTS
 from tensorsched.te.lowering import checks
@@ -50,7 +48,7 @@ class Graph:
                 self._add_scan(stage)
 
     def _add_scan(self, scan: Stage) -> None:
-        op, graph = scan.op, self.schedule.graph()
+        op = scan.op
         self.times[scan] = Var(op.scan_axis.var.name, INT64)
         for number, tensors in enumerate(zip(op.state_placeholder, op.init, op.update, strict=True)):
             for part in map(self.schedule.stage_of, tensors):
@@ -67,10 +65,7 @@ class Graph:
                         op.span,
                     )
                 self.scan_parts[part] = (scan, number)
-        later = set().union(
-            *(networkx.descendants(graph, self.schedule[each]) for each in op.state_placeholder)
-        )
-        for stage in (later & networkx.ancestors(graph, scan)).union(map(self.schedule.stage_of, op.update)):
+        for stage in self.schedule.steps_of(scan):
             self.cells.setdefault(stage, scan)
 
     def is_update(self, stage: Stage) -> bool:

@@ -3,7 +3,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import te, tir, topi
-from tensorsched.auto import default_schedule
+from tensorsched.auto import autoschedule
 
 GRAPHS = {}
 
@@ -79,7 +79,7 @@ def recurrence():
 @pytest.mark.parametrize("name", GRAPHS)
 def test_any_graph_gets_a_right_schedule(name, target):
     inputs, outputs = GRAPHS[name]()
-    ts.testing.check(default_schedule(outputs, target), [*inputs, *outputs], target)
+    ts.testing.check(autoschedule(outputs, target), [*inputs, *outputs], target)
 
 
 def stored(schedule):
@@ -90,27 +90,27 @@ def stored(schedule):
 
 def test_a_stage_is_inlined_unless_a_reduction_would_repeat_it():
     A = te.placeholder((64, 64), name="A")
-    assert stored(default_schedule(topi.sum(topi.exp(A) + A, 0))) == ["T_add_red"]
-    assert stored(default_schedule(topi.matmul(topi.exp(A), A))) == ["T_exp", "T_matmul"]
+    assert stored(autoschedule(topi.sum(topi.exp(A) + A, 0))) == ["T_add_red"]
+    assert stored(autoschedule(topi.matmul(topi.exp(A), A))) == ["T_exp", "T_matmul"]
 
 
 def test_a_chain_of_stencils_is_cut_before_it_grows():
     T = A = te.placeholder((40,), name="A")
     for _ in range(12):
         T = te.compute((T.shape[0] - 2,), lambda i, T=T: T[i] + T[i + 1] + T[i + 2])
-    schedule = default_schedule(T)
+    schedule = autoschedule(T)
     assert len(stored(schedule)) == 3
     ts.testing.check(schedule, [A, T])
 
 
 def test_the_cpu_gets_vectors_and_for_large_tensors_threads():
-    large, small = (default_schedule(topi.exp(te.placeholder((n, n)))).as_python() for n in (512, 20))
+    large, small = (autoschedule(topi.exp(te.placeholder((n, n)))).as_python() for n in (512, 20))
     assert ".vectorize(" in small and ".parallel(" not in small
     assert ".vectorize(" in large and ".parallel(" in large
 
 
 def test_only_a_long_reduction_is_shared_among_threads():
-    long, short = (default_schedule(topi.sum(te.placeholder((9, n)), 1), "cuda") for n in (5000, 9))
+    long, short = (autoschedule(topi.sum(te.placeholder((9, n)), 1), "cuda") for n in (5000, 9))
     assert ".rfactor(" in long.as_python() and ".rfactor(" not in short.as_python()
 
 
@@ -118,5 +118,5 @@ def test_an_extern_stage_reads_stored_inputs():
     A = te.placeholder((4, 4), name="A")
     B = ts.contrib.cblas.matmul(A + 1.0, A) * 2.0
     a, b = np.eye(4, dtype="float32"), np.zeros((4, 4), "float32")
-    ts.build(default_schedule(B), [A, B])(a, b)
+    ts.build(autoschedule(B), [A, B])(a, b)
     np.testing.assert_array_equal(b, (a + 1) * 2)

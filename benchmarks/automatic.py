@@ -1,0 +1,128 @@
+"""`autoschedule` on every workload, beside NumPy, eager PyTorch, `torch.compile` and Halide."""
+
+import functools
+import inspect
+import json
+import statistics
+import time
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+import tensorsched as ts
+from benchmarks import definitions, floor, peers
+from benchmarks.timing import print_heading, print_row, require_close, seconds_of, shown
+from benchmarks.workloads import WORKLOADS
+
+_LARGEST_TEMPORARY = {"cpu": 2**31, "cuda": 2**35}  # Bytes, for peers that store a whole broadcast.
+_HOPELESS = 8  # A peer this many times slower than the best on its second call is not timed further.
+
+
+def _array(tensor, device):
+    return torch.randn([int(size) for size in tensor.shape], device=device).to(getattr(torch, tensor.dtype))
+
+
+def _timed(call, device):
+    start = time.perf_counter()
+    result = call()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
+def _peers(workload, size, args, inputs, options):
+    """Each peer's name and call, the compiled ones last. One that can writes into an array made beforehand."""
+    function, device = getattr(peers, workload.name), options.device
+    out = {"out": _array(args[-1], device)} if "out" in inspect.signature(function).parameters else {}
+    by_library = getattr(peers, f"{workload.name}_by_library", None)
+    if by_library:
+        yield "PyTorch's library", functools.partial(by_library, torch, *inputs)
+    fits = workload.kind != "fused" or 2 * workload.instructions(*size) < _LARGEST_TEMPORARY[device]
+    if fits or workload.name in ("depthwise", "cost_volume"):
+        yield "PyTorch", functools.partial(function, torch, *inputs, **out)
+    arrays = [each.numpy() for each in inputs] if device == "cpu" else []
+    if arrays and workload.has_numpy and fits:
+        yield "NumPy", functools.partial(function, np, *arrays, **{key: x.numpy() for key, x in out.items()})
+    if "compile" in options.compilers:
+        torch.compiler.reset()
+        yield "torch.compile", functools.partial(torch.compile(function, dynamic=False), torch, *inputs)
+    if "halide" in options.compilers and arrays:
+        from benchmarks import halide_peer
+
+        for scheduler in halide_peer.SCHEDULERS:
+            call = halide_peer.scheduled(args, scheduler, ts.auto.cpu_of().cores)
+            yield f"Halide {scheduler[:-4]}", functools.partial(call, *arrays)
+
+
+def measure(workload, size, options, limits):
+    device, start = options.device, time.perf_counter()
+    args = getattr(definitions, workload.name)(*size)
+    f = ts.build(ts.autoschedule(args, options.target), args, options.target)
+    built = time.perf_counter() - start
+    *inputs, output = (_array(each, device) for each in args)
+    calls = {"tensorsched": functools.partial(f, *inputs, output)}
+    first = {"tensorsched": built + _timed(calls["tensorsched"], device)[1]}
+    times = {}
+    for name, call in _peers(workload, size, args, inputs, options):
+        result, first[name] = _timed(call, device)
+        require_close(output, result, f"{workload.name} from {name}")
+        del result
+        times[name], calls[name] = _timed(call, device)[1], call
+    bar = _HOPELESS * min(times.values()) + 1e-3
+    times |= seconds_of({name: call for name, call in calls.items() if times.get(name, 0) <= bar}, device)
+    bytes_moved = sum(each.nbytes for each in (*inputs, output))
+    least = max(bytes_moved / limits[0], workload.instructions(*size) / limits[1])
+    return {
+        "name": workload.name,
+        "kind": workload.kind_on(device),
+        "size": size,
+        "seconds": times,
+        "first": first,
+        "floor": least,
+    }
+
+
+def fastest_peer(result):
+    return min(((seconds, name) for name, seconds in result["seconds"].items() if name != "tensorsched"))
+
+
+def _print(result):
+    own, (best, peer), first = result["seconds"]["tensorsched"], fastest_peer(result), result["first"]
+    share = "" if result["kind"] == "tensor core" else f"{result['floor'] / own:.0%}"
+    compiling = " / ".join(f"{first[name]:.2f}" for name in ("tensorsched", "torch.compile") if name in first)
+    size = ", ".join(map(str, result["size"]))
+    print_row(
+        result["name"], size, shown(own), f"{shown(best)} {peer}", f"{best / own:.2f}x", share, compiling
+    )
+    return best / own
+
+
+def run(options):
+    limits, results = floor.limits(options.device, options.target), {}
+    print(f"\nMeasured limits: {limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e9:.0f} G float32 instructions/s.")
+    if "compile" in options.compilers:
+        torch.compile(torch.sin)(torch.ones(8, device=options.device))  # Its start-up is no workload's fault.
+    for which in options.sizes:
+        columns = (
+            "Size",
+            "tensorsched",
+            "Fastest peer",
+            "Ratio",
+            "Of the floor",
+            "First result, s: ours / torch.compile",
+        )
+        print_heading(f"`autoschedule`, {which} sizes", "Workload", *columns)
+        ratios, results[which] = defaultdict(list), []
+        for workload in WORKLOADS:
+            size = workload.size(options.device, which)
+            if size and (not options.only or {workload.name, workload.kind} & set(options.only)):
+                results[which].append(measure(workload, size, options, limits))
+                ratios[workload.kind_on(options.device)].append(_print(results[which][-1]))
+        print()
+        for kind, found in ratios.items():
+            print(
+                f"- {kind}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x"
+            )
+    if options.json:
+        options.json.with_stem(f"{options.json.stem}_{options.device}").write_text(json.dumps(results))

@@ -1,0 +1,52 @@
+"""Which stages to inline: those that are worked out no more often for it, and those that cost next to nothing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from tensorsched.auto.flow import Flow, Node, Read
+
+_CHEAP = 4  # Instructions, with loads, that may be repeated for each use.
+_MOST_COPIES = 32
+
+
+def _is_expanding(node: Node) -> bool:
+    """Whether it is much larger than what it is made from, as all differences between two sets of points are."""
+    return node.volume > 2 * sum(producer.volume for producer in {read.producer for read in node.own_reads})
+
+
+def _rereads(consumer: Node, node: Node) -> bool:
+    return consumer.is_long and consumer.volume * consumer.steps > 2 * node.volume
+
+
+def choose_inlining(flow: Flow) -> None:
+    """Mark the nodes to inline, and give every other its `reads` through them."""
+    # For each node, where it is read: by which stage that is not inlined, and at which indices in its axes.
+    uses: dict[Node, dict[tuple[Node, tuple[object, ...]], list[Read]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    repeated: dict[Node, float] = defaultdict(float)  # The cost of what is inlined after it, and so repeated.
+    for node in reversed(flow.nodes.values()):
+        places = uses.pop(node, {})
+        node.consumers = dict.fromkeys(consumer for consumer, _ in places)
+        is_free = node.is_compute and not (node.is_reduction or node.stage.is_output or node in flow.stored)
+        work = sum(consumer.volume * consumer.steps for consumer, _ in places)
+        is_repeated = work > 1.1 * node.volume or any(consumer.is_operand for consumer in node.consumers)
+        cost = repeated[node] + node.operations + max(len(node.own_reads) - 1, 0)
+        is_expanding = is_free and is_repeated and _is_expanding(node)
+        if is_free and len(places) <= _MOST_COPIES and (not is_repeated or cost <= _CHEAP):
+            is_reread = any(_rereads(consumer, node) for consumer in node.consumers)
+            node.is_operand = is_reread and not is_expanding and node.is_regular
+            node.is_inlined = not node.is_operand
+        if not node.is_inlined:
+            for (consumer, _), reads in places.items():
+                consumer.reads += reads
+        variables = [axis.var for axis in node.axes]
+        for consumer, indices in places if node.is_inlined else [(node, ())]:
+            consumer.operations += node.operations * node.is_inlined
+            values = dict(zip(variables, indices, strict=False))
+            for read in node.own_reads:
+                moved = read._replace(indices=tuple(flow.facts.substitute(x, values) for x in read.indices))  # type: ignore[arg-type]
+                uses[read.producer][consumer, moved.indices].append(moved)
+                if is_repeated and (node.is_inlined or node.is_operand):
+                    repeated[read.producer] = max(repeated[read.producer], cost)

@@ -1,0 +1,55 @@
+"""Steps that several kinds of schedule share, each made of public primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorsched.te.stage import Stage
+from tensorsched.tir.axis import IterVar
+from tensorsched.tir.reducer import as_tuple
+
+
+def cut(stage: Stage, axis: IterVar, *factors: int) -> list[Any]:
+    """Split an axis into an outer loop and one for each factor, outermost first. A factor of 1 gives None."""
+    parts: list[IterVar | None] = []
+    for factor in reversed(factors):
+        axis, inner = stage.split(axis, factor) if factor > 1 else (axis, None)
+        parts.append(inner)
+    return [axis, *reversed(parts)]
+
+
+def present(*levels: Sequence[Any]) -> list[IterVar]:
+    return [axis for level in levels for axis in level if axis is not None]
+
+
+def arrange(stage: Stage, *levels: Sequence[Any]) -> None:
+    order = present(*levels)
+    if sorted(order, key=stage.position) != order:
+        stage.reorder(*order)
+
+
+def fused(stage: Stage, axes: Sequence[Any]) -> IterVar:
+    """One loop for `axes`. For none it is a new outermost loop that runs once."""
+    order = present(axes)
+    return order[0] if len(order) == 1 else stage.fuse(*order)
+
+
+def unroll(stage: Stage, *levels: Sequence[Any], lanes: IterVar | None = None) -> None:
+    for axis in present(*levels):
+        stage.vectorize(axis) if axis is lanes else stage.unroll(axis)
+
+
+def stage_of(stage: Stage, tensors: Any) -> Stage:
+    """The stage of what `cache_write` or `rfactor` has returned."""
+    return stage.schedule[as_tuple(tensors)[0]]
+
+
+def store_in_order(stage: Stage, order: Sequence[int]) -> None:
+    """Store the axes of a stage in this order."""
+    if list(order) != sorted(order):
+        stage.transform_layout(lambda *index: [index[axis] for axis in order])
+
+
+def moved_last(count: int, axis: int | None) -> list[int]:
+    return [each for each in range(count) if each != axis] + ([] if axis is None else [axis])

@@ -1,0 +1,82 @@
+"""`autoschedule`: the steps from a graph to its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorsched.auto import cpu_model, gpu_model, plain, rows
+from tensorsched.auto.cpu_tiles import tile_on_cpu
+from tensorsched.auto.flow import Flow, Node
+from tensorsched.auto.gpu_tiles import tile_on_gpu
+from tensorsched.auto.groups import Economy, Group, form_groups
+from tensorsched.auto.hardware import Cpu, Gpu, cpu_of, gpu_of
+from tensorsched.auto.inlining import choose_inlining
+from tensorsched.auto.splitting import split_long_reductions
+from tensorsched.error import TVMError, user_facing
+from tensorsched.target import Target
+from tensorsched.te.operation import PlaceholderOp
+from tensorsched.te.schedule import Schedule, create_schedule
+from tensorsched.te.tensor import Tensor
+from tensorsched.tir.expr import Var
+from tensorsched.tir.reducer import as_tuple
+
+_ON_CPU = Economy(tile=(32, 256), round_trip=8, launch=2e4, most_held=2**15, most_blur=2)
+_ON_GPU = Economy(tile=(8, 4), round_trip=20, launch=5e7, most_held=160, most_blur=0)
+
+
+def _schedule_on_cpu(group: Group | Node, cpu: Cpu) -> None:
+    if isinstance(group, Node):
+        plain.spread_on_cpu(group, cpu)
+    elif group.kept is not None:
+        rows.rows_on_cpu(group, cpu)
+    else:
+        model = cpu_model.Model(group, cpu)
+        tile_on_cpu(model, model.ranked()[0][1])
+
+
+def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:
+    if isinstance(group, Node):
+        plain.spread_on_gpu(group, gpu)
+    elif group.kept is not None:
+        rows.rows_on_gpu(group, gpu)
+    else:
+        model = gpu_model.Model(group, gpu)
+        tile_on_gpu(model, model.ranked()[0][1])
+
+
+def _analysed(schedule: Schedule, sizes: Mapping[Var, int]) -> Flow:
+    flow = Flow(schedule, sizes)
+    choose_inlining(flow)
+    return flow
+
+
+def _schedule_for(outputs: list[Tensor], hardware: Cpu | Gpu, sizes: Mapping[Var, int]) -> Schedule:
+    schedule = create_schedule(outputs)
+    flow = _analysed(schedule, sizes)
+    if split_long_reductions(flow, hardware):
+        flow = _analysed(schedule, sizes)
+    for found in list(form_groups(flow, _ON_CPU if isinstance(hardware, Cpu) else _ON_GPU)):
+        group = found.root if isinstance(found, Group) and plain.is_stream(found) else found
+        _schedule_on_cpu(group, hardware) if isinstance(hardware, Cpu) else _schedule_on_gpu(group, hardware)
+    for node in flow.nodes.values():
+        if node.is_inlined or node.is_operand:
+            node.stage.compute_inline()
+    return schedule
+
+
+@user_facing
+def autoschedule(args: Any, target: Any = None) -> Schedule:
+    """A fast schedule for the tensors that `args` computes. Nothing is run.
+
+    `args` is what `build` will be given, or just the outputs. The target defaults as it does there.
+    """
+    outputs = [
+        each for each in as_tuple(args) if isinstance(each, Tensor) and not isinstance(each.op, PlaceholderOp)
+    ]
+    if not outputs:
+        raise TVMError(
+            f"autoschedule needs the tensors to compute among its arguments, as in [A, B, C]: {args!r} has none."
+        )
+    target = Target(target or Target.current() or "llvm")
+    return _schedule_for(outputs, gpu_of(target) if target.is_gpu else cpu_of(target), {})

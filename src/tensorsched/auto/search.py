@@ -1,0 +1,68 @@
+"""Finding cheap settings of a few knobs, by a model of their cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+Setting = tuple[int, ...]
+
+
+def factors(extent: int, most: int, unit: int = 1) -> list[int]:
+    """The tile extents worth trying along an axis: powers of two, and what divides it. All are whole units."""
+    count = math.ceil(extent / unit)
+    powers = [2**power for power in range(most.bit_length()) if 2**power < 2 * count]
+    divisors = [each for each in range(1, min(most, count, 64) + 1) if count % each == 0]
+    return [each * unit for each in sorted({*powers, *divisors, *[count][: count <= most]})]
+
+
+def blend(*costs: float) -> float:
+    """The time of things that overlap: the longest decides, and the others still count a little."""
+    return math.fsum(cost**3 for cost in costs) ** (1 / 3)
+
+
+class Search:
+    """Hill climbing. A move turns one knob, or trades one for another, as tile extents often must."""
+
+    def __init__(
+        self,
+        options: Sequence[Sequence[int]],
+        trades: Iterable[Sequence[int]],
+        cost: Callable[[Setting], float],
+    ) -> None:
+        self.options, self.cost = options, cost
+        movable = [[knob for knob in knobs if len(options[knob]) > 1] for knobs in trades]
+        self.pairs = [pair for knobs in movable for pair in itertools.permutations(knobs, 2)]
+        self.costs: dict[Setting, float] = {}
+
+    def _nearest(self, knob: int, wanted: float) -> int:
+        return min(self.options[knob], key=lambda option: abs(math.log((option + 0.01) / (wanted + 0.01))))
+
+    def _cost_of(self, setting: Setting) -> float:
+        if setting not in self.costs:
+            self.costs[setting] = self.cost(setting)
+        return self.costs[setting]
+
+    def _trades(self, setting: Setting) -> Iterator[Setting]:
+        for up, down in self.pairs:
+            traded = list(setting)
+            traded[up], traded[down] = (
+                self._nearest(up, setting[up] * 2),
+                self._nearest(down, setting[down] / 2),
+            )
+            yield tuple(traded)
+
+    def climb(self, start: Sequence[float]) -> None:
+        best, previous = tuple(self._nearest(knob, value) for knob, value in enumerate(start)), None
+        while best != previous:
+            previous = best
+            for knob, options in enumerate(self.options):
+                turned = ((*best[:knob], option, *best[knob + 1 :]) for option in options)
+                best = min((best, *turned), key=self._cost_of)
+            if best == previous:
+                best = min((best, *self._trades(best)), key=self._cost_of)
+
+    def ranked(self) -> list[tuple[float, Setting]]:
+        """Every setting that has been tried, cheapest first."""
+        return sorted((cost, setting) for setting, cost in self.costs.items())

@@ -1,0 +1,52 @@
+"""A long reduction with few results cannot keep a processor busy, so it is cut into pieces first."""
+
+from __future__ import annotations
+
+import math
+
+from tensorsched.auto.flow import Flow, Node, mergeable_run
+from tensorsched.auto.groups import is_streamed
+from tensorsched.auto.hardware import Cpu, Gpu
+from tensorsched.auto.rows import runs_along_reduction
+
+_ALIGNED = 64  # Pieces are whole vectors.
+
+
+def _pieces(node: Node, hardware: Cpu | Gpu) -> int:
+    """How many pieces give enough independent results, while each is still long enough to repay its store."""
+    if isinstance(hardware, Cpu):
+        units = hardware.cores if node.volume * node.steps >= 2**17 else 0
+        enough, shortest = (4, 2**13) if is_streamed(node) and runs_along_reduction(node) else (256, 256)
+    elif is_streamed(node):
+        units = hardware.multiprocessors
+        enough, shortest = (8, 2**13) if runs_along_reduction(node) else (256, 256)
+    else:
+        units, enough, shortest = hardware.multiprocessors, 8192, 256
+    pieces = min(units * enough // node.volume, node.steps // shortest)
+    return pieces if pieces >= 4 else 1
+
+
+def split_long_reductions(flow: Flow, hardware: Cpu | Gpu) -> bool:
+    """Pieces are runs of neighbouring terms, combined in order. Says whether anything was split."""
+    is_split = False
+    for node in flow.nodes.values():
+        if not (node.is_regular and node.is_long) or (pieces := _pieces(node, hardware)) == 1:
+            continue
+        axes, extents = node.reduce_axes, node.reduce_shape
+        if not node.may_regroup:
+            continue
+        if mergeable_run(axes, extents, node.reads) == len(axes) and is_streamed(node):
+            axis, extent = node.stage.fuse(*axes), node.steps
+        else:
+            position = next(
+                (n for n, extent in enumerate(extents) if extent >= pieces), extents.index(max(extents))
+            )
+            position = position if node.may_reorder else 0
+            axis, extent = axes[position], extents[position]
+        length = math.ceil(extent / pieces)
+        outer, _ = node.stage.split(
+            axis, math.ceil(length / _ALIGNED) * _ALIGNED if length > _ALIGNED else length
+        )
+        flow.schedule.rfactor(node.op.output(0), outer)
+        is_split = True
+    return is_split
