@@ -1,7 +1,7 @@
 """Keep guards out of the hot path.
 
-A tile whose guards all hold gets a version without them. A loop whose every effect is under a guard ends where
-the guard does. What is left is a guard at an edge, which `vectorize` makes a mask.
+A tile whose guards all hold gets a version without them. A loop whose every effect is under a guard ends
+where the guard does. What is left is a guard at an edge, which `vectorize` makes a mask.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ def _interior(facts: Facts, condition: Any) -> list[Form]:
 
 
 def _edges(stmt: Any, facts: Facts, lanes: frozenset[Var]) -> Iterator[Form]:
-    """What is not negative except near an edge: a guard, or in vector and unrolled code also padding and clamps."""
+    """What is not negative except near an edge: guards, and padding and clamps in vector or unrolled code."""
     if type(stmt) is IfThenElse and stmt.else_case is None:
         yield from _margins(facts, stmt.condition)
     for node in post_order(*stmt.expressions, enter=lambda node: not node.variables.isdisjoint(lanes)):

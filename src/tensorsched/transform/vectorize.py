@@ -1,4 +1,4 @@
-"""Run the iterations of a vectorized loop as the lanes of vectors. Guards that differ by lane become masks."""
+"""Run the iterations of a vectorized loop as vector lanes. Guards that differ by lane become masks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,17 @@ from tensorsched.tir.expr import (
 )
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.guards import Guard, Placement
-from tensorsched.tir.operators import all_of, broadcast, cast, conjuncts, const, if_then_else, is_const, logical_not, minimum
+from tensorsched.tir.operators import (
+    all_of,
+    broadcast,
+    cast,
+    conjuncts,
+    const,
+    if_then_else,
+    is_const,
+    logical_not,
+    minimum,
+)
 from tensorsched.tir.stmt import (
     Allocate,
     AssertStmt,
@@ -65,7 +75,7 @@ def any_lane(mask: PrimExpr) -> PrimExpr:
             and len(limit.operands) == 1
             and not _is_vector(limit.operands[0])
         ):
-            return type(mask)(base, limit.operands[0])  # The first lane is the last to go.
+            return mask.with_operands([base, limit.operands[0]])  # The first lane is the last to go.
     return Call(BOOL, "tir.any_lane", [mask])
 
 
