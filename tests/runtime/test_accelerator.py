@@ -122,3 +122,22 @@ def test_source_shows_without_the_package(make, in_new_process, kind, package):
         except ts.TVMError as error:
             print(error)"""
     assert re.search(rf'code needs .* pip install "\.\[{kind}', in_new_process(text, make.scaling(kind)))
+
+
+def test_a_pocl_that_does_not_know_the_cpu_is_not_offered(in_new_process):
+    pytest.importorskip("pyopencl")
+    text = """
+        from types import SimpleNamespace
+        import pyopencl as cl, tensorsched as ts
+        platform = SimpleNamespace(name="Portable Computing Language", get_devices=lambda: [device])
+        version = "OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic"
+        device = SimpleNamespace(
+            platform=platform, type=cl.device_type.CPU, version=version, driver_version="3.0"
+        )
+        cl.get_platforms = lambda: [platform]
+        assert not ts.opencl().exist and not ts.testing.device_enabled("opencl")
+        try:
+            ts.nd.empty(1, device=ts.opencl())
+        except ts.TVMError as error:
+            print(error)"""
+    assert re.search(r"PoCL 3\.0, is older than this CPU .* conda-forge's pocl-cpu", in_new_process(text))

@@ -35,8 +35,17 @@ _RANGE = 1 << 40  # The addresses of one buffer.
 _RANGES = 1 << 22
 
 
+def _is_pocl(device: Any) -> bool:
+    return device.platform.name == "Portable Computing Language"
+
+
+def _can_compile(device: Any) -> bool:
+    """PoCL calls a CPU that is newer than its LLVM "generic", which its own compiler then rejects."""
+    return not (_is_pocl(device) and device.version.endswith("-generic"))
+
+
 @functools.cache
-def _devices() -> list[Any]:
+def _all_devices() -> list[Any]:
     """Those of all platforms, GPUs first."""
     found = []
     with contextlib.suppress(cl.Error):  # It is an error to ask when there are none.
@@ -46,13 +55,24 @@ def _devices() -> list[Any]:
     return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
 
 
+@functools.cache
+def _devices() -> list[Any]:
+    return list(filter(_can_compile, _all_devices()))
+
+
 def device_count() -> int:
     return len(_devices())
 
 
 def open_device(device_id: int) -> OpenClGpu:
-    if not _devices():
+    if not _all_devices():
         raise PLATFORMS[abi.OPENCL].missing("an OpenCL driver, such as PoCL for the CPU")
+    if not _devices():
+        raise TVMError(
+            f"The only OpenCL driver here, PoCL {_all_devices()[0].driver_version}, is older than this CPU "
+            "and cannot compile for it. Install a newer one, such as conda-forge's pocl-cpu, and set "
+            "OCL_ICD_VENDORS to the folder etc/OpenCL/vendors of that installation."
+        )
     if not 0 <= device_id < device_count():
         raise TVMError(f"There is no opencl({device_id}): this machine has {device_count()} OpenCL devices.")
     return OpenClGpu(device_id)
@@ -161,7 +181,7 @@ class _Launcher:
         options = ["-w"]
         if gpu.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if gpu.device.platform.name == "Portable Computing Language" and "barrier(" in code.source:
+        if _is_pocl(gpu.device) and "barrier(" in code.source:
             # Its optimiser joins branches on a thread's index across barriers, and then runs them wrongly.
             options.append("-cl-opt-disable")
         with _failing_as(f"opencl({gpu.id}) cannot compile this function's kernels"):
