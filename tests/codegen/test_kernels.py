@@ -119,3 +119,17 @@ def test_host_loops_launch_repeatedly(gpu_code):
         B[tx] = B[tx] + step
     np.testing.assert_array_equal(code.run()[0], [6, 6, 3, 1, 0])
     assert len(code.program.device.kernels) == 1
+
+
+@pytest.mark.parametrize("terms", range(12, 17))
+def test_wide_copies_at_long_addresses(gpu_code, terms):
+    """Long expressions get names, and some length puts the cut at the address itself."""
+    code, a = gpu_code, np.arange(64, dtype="float32")
+    A, B = code.array(a), code.output(64, "float32")
+    steps = code.array(np.zeros(terms, "int32"), "steps")
+    with code.each(16) as i:
+        row = i
+        for n in range(terms):
+            row ^= steps[n]
+        B[Ramp(row * 4, 1, 4)] = A[Ramp((15 - i) * 4, 1, 4)]
+    np.testing.assert_array_equal(code.run()[1], a.reshape(16, 4)[::-1].ravel())

@@ -10,7 +10,19 @@ from collections import Counter
 from typing import Any
 
 from tensorsched.tir.dtype import INT32, VOID
-from tensorsched.tir.expr import FALSE, Broadcast, BufferLoad, Call, Div, IntImm, Mod, PrimExpr, Ramp, Var
+from tensorsched.tir.expr import (
+    FALSE,
+    Broadcast,
+    BufferLoad,
+    Call,
+    Div,
+    IntImm,
+    Mod,
+    PrimExpr,
+    Ramp,
+    Var,
+    is_call,
+)
 from tensorsched.tir.guards import Guard, Placement
 from tensorsched.tir.operators import const, logical_not
 from tensorsched.tir.stmt import BufferStore, Evaluate, For, IfThenElse, LetStmt, Stmt, While, sequence
@@ -104,8 +116,9 @@ def _worth_naming(stmt: Stmt, largest_repeat: int) -> set[int]:
     for node in nodes:
         size = 1 + sum([sizes.get(id(operand), 1) for operand in node.operands])
         wanted = has_effect(node) or size > (_LARGEST_TREE if uses[id(node)] == 1 else largest_repeat)
-        # Printers look for a Ramp in an index.
-        if wanted and type(node) not in (Ramp, Broadcast) and node.dtype is not VOID:
+        # Printers look for a Ramp in an index, and for the element type in an address.
+        stays = type(node) in (Ramp, Broadcast) or is_call(node, "tir.element_address")
+        if wanted and not stays and node.dtype is not VOID:
             chosen.add(id(node))
         else:
             sizes[id(node)] = size
