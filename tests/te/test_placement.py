@@ -98,6 +98,29 @@ def test_storage_align(text, replays):
     replays(s, [A, C])
 
 
+def gram():
+    X, k = te.placeholder((4, 6), "int32", "X"), te.reduce_axis((0, 6), "k")
+    G = te.compute((4, 4), lambda i, j: te.sum(X[i, k] * X[j, k], axis=k), name="G")
+    return te.create_schedule(G.op), X, G
+
+
+def test_cache_read_redirects_only_the_chosen_loads(replays):
+    s, X, G = gram()
+    s[s.cache_read(X, "local", [G], loads=[[0]])].compute_at(s[G], G.op.axis[0])
+    assert realized(s, [X, G]) == {"X.local": ("global", [1, 6])}
+    check(s, [X, G])
+    replays(s, [X, G])
+
+
+@pytest.mark.parametrize(
+    "loads,message", [([[2]], "does not number"), ([[]], "does not number"), ([], "for each reader")]
+)
+def test_cache_read_refuses_loads_that_are_not_there(loads, message):
+    s, X, G = gram()
+    with pytest.raises(ts.TVMError, match=message):
+        s.cache_read(X, "local", [G], loads=loads)
+
+
 def test_cache_read_redirects_only_its_readers(replays):
     A = te.placeholder((4, 6), name="A")
     B, C = (te.compute((4, 6), lambda i, j: A[i, j] + 1, name=name) for name in "BC")
@@ -267,6 +290,22 @@ def test_a_sparse_row_that_ends_past_its_data_raises():
     inputs[0][-1] = 10**9
     with pytest.raises(ts.TVMError, match="Y reads columns out of bounds"):
         ts.build(s, args)(*inputs, np.zeros(5, "int32"))
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_symbolic_loop_inside_a_reduction_across_threads(is_cached, on_gpu):
+    n, k = te.size_var("n"), te.reduce_axis((0, 21), "k")
+    A = te.placeholder((3, n, 21), "int32", "A")
+    B = te.compute((3, n), lambda i, j: te.sum(A[i, j, k], axis=k), name="B")
+    s, (i, j) = te.create_schedule(B.op), B.op.axis
+    cache = s.cache_read(A, "local", [B]) if is_cached else None
+    (step, lane), (pair, element) = s[B].split(k, 8), s[B].split(j, 2)
+    s[B].reorder(i, step, lane, pair, element)
+    s[B].bind(i, te.thread_axis("blockIdx.x"))
+    s[B].bind(lane, te.thread_axis("threadIdx.x"))
+    if is_cached:
+        s[cache].compute_at(s[B], pair)
+    assert "B_partial[2]" in on_gpu(s, [A, B], sizes={"n": 5})
 
 
 def test_replay_tells_namesakes_and_awkward_names_apart(replays):

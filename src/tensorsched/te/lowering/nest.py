@@ -18,7 +18,7 @@ from tensorsched.tir.assign import assign
 from tensorsched.tir.axis import IterVar, Range
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, BufferLoad, Call, PrimExpr, ProducerLoad, Var, is_call
-from tensorsched.tir.operators import DIVISIONS, all_of, conjuncts
+from tensorsched.tir.operators import DIVISIONS, all_of, conjuncts, const
 from tensorsched.tir.stmt import (
     NOTHING,
     AllReduce,
@@ -89,21 +89,26 @@ class Builder:
                 )
             body = views.applied_to(op.body)
         if plan.stage.is_double_buffered:
-            body = AttrStmt(self.memory[plan.stage.op.output(0)].buffer.data, "double_buffer_scope", 1, body)
+            data = self.memory[plan.stage.op.output(0)].buffer.data
+            body = AttrStmt(data, "double_buffer_scope", const(1), body)
         return body
+
+    def iteration(self, plan: Plan, loop: Loop, body: Stmt) -> Stmt:
+        """All that one iteration of `loop` does: what is attached to it, its prefetches, and `body`."""
+        return self.inside(loop, sequence([*prefetches(plan, loop, self.memory), body]))
 
     def nest(self, plan: Plan, loops: Sequence[Loop], body: Stmt, is_main: bool = True) -> Stmt:
         """`body` inside `loops`. Only a stage's main nest holds what is attached to it."""
         for loop in reversed(loops):
             span = loop.marks.span or plan.stage.op.span
             if is_main:
-                body = self.inside(loop, sequence([*prefetches(plan, loop, self.memory), body]))
+                body = self.iteration(plan, loop, body)
             extent = self.memory.resolve(plan.outside, self.sizes.expr(loop.extent))
             if loop.is_virtual and loop.extent != ONE:
                 thread = IterVar(None, loop.variable, IterVar.ThreadIndex, loop.tag)
                 body = AttrStmt(thread, "virtual_thread", extent, body, span=span)
             elif not loop.tag and loop.extent != ONE:
-                body = For(loop.variable, 0, extent, loop.marks.kind, body, span=span)
+                body = For(loop.variable, const(0), extent, loop.marks.kind, body, span=span)
             for name, value in reversed(loop.marks.pragmas):
                 body = AttrStmt(loop.axis, f"pragma_{name}", value, body, span=span)
             if loop is plan.opening and plan.kernel and not loop.is_reduction:
@@ -112,7 +117,7 @@ class Builder:
 
 
 class _Computation:
-    """The statement of one `te.compute`. Guards stand innermost, so that every thread reaches every barrier."""
+    """The statement of one `te.compute`. Guards stand innermost, so every thread reaches every barrier."""
 
     def __init__(self, builder: Builder, plan: ComputePlan) -> None:
         self.builder, self.plan, self.memory, self.op = builder, plan, builder.memory, plan.stage.op
@@ -135,13 +140,12 @@ class _Computation:
         ]
         predicate = plan.stage.store_predicate
         if predicate is not None and not plan.facts.proves(predicate):
-            own = {axis.var for axis in plan.stage.all_iter_vars} | {
-                loop.marks.thread.var for loop in dividing
-            }  # type: ignore[union-attr]
+            threads = [loop.marks.thread for loop in dividing if loop.marks.thread is not None]
+            own = {axis.var for axis in (*plan.stage.all_iter_vars, *threads)}
             if not predicate.variables or not predicate.variables.isdisjoint(own):
                 raise plan.stage.refusal(
-                    f"the store predicate `{predicate}` would leave elements unwritten. It may only choose among "
-                    "threads that hold the same result, as `thread_x.equal(0)` does after a reduction.",
+                    f"the store predicate `{predicate}` would leave elements unwritten. It may only choose "
+                    "among threads that hold the same result, as `thread_x.equal(0)` does after a reduction.",
                     plan.stage.spans.get("set_store_predicate"),
                 )
         distinct = {*private_tags(plan.scope), *(loop.tag for loop in dividing)}
@@ -212,11 +216,9 @@ class _Computation:
         reduction, condition = self.op.reduction, all_of(self.is_computed, self.is_writer)
         if any(loop.is_launched and loop.is_reduction for loop in self.inner):
             return nest(plan, plan.outer_loops, self._across_threads())
+        update: Stmt = NOTHING
         if reduction is None:
-            first, update = (
-                self._assign(self.places, self._resolved(plan.facts, plan.values), condition),
-                NOTHING,
-            )
+            first = self._assign(self.places, self._resolved(plan.facts, plan.values), condition)
         else:
             start = self._resolved(plan.element_facts, plan.init) or reduction.combiner.identity_element
             first, update = self._assign(self.places, start, condition), self._update(self.places, condition)
@@ -231,7 +233,10 @@ class _Computation:
         combiner = laws.combiner_of_partials(self.op.reduction.combiner)
         if self.tiles:
             raise plan.stage.refusal("cannot tensorize a reduction across threads.", self.tiles[0].marks.span)
-        own = [loop for loop in self.inner_spatial if not loop.is_launched and loop.extent != ONE]
+        # A thread has room for only a constant number of partial results, so other loops go around it all.
+        lifted = [loop for loop in self.inner_spatial if not loop.is_launched and loop.extent.value is None]
+        spatial = [loop for loop in self.inner_spatial if loop not in lifted]
+        own = [loop for loop in spatial if not loop.is_launched and loop.extent != ONE]
         shape = [sizes.expr(loop.extent) for loop in own]
         buffers = [
             decl_buffer(shape, each.dtype, f"{each.name}.partial", scope="local") for each in self.op.outputs
@@ -244,12 +249,19 @@ class _Computation:
             self._assign(self.places, totals, all_of(self.is_computed, self.is_writer)),
             self._copy_out(),
         ]
+        builder, update = self.builder, self._update(partials, self.is_computed)
+        for loop in reversed(self.inner):
+            update = (
+                builder.iteration(plan, loop, update)
+                if loop in lifted
+                else builder.nest(plan, [loop], update)
+            )
         steps = [
-            self._spatial(self._assign(partials, combiner.identity_element, TRUE)),
-            self.builder.nest(plan, self.inner, self._update(partials, self.is_computed)),
-            self._spatial(sequence(finish)),
+            self._spatial(self._assign(partials, combiner.identity_element, TRUE), spatial),
+            update,
+            self._spatial(sequence(finish), spatial),
         ]
-        body = _realized(buffers, sequence(steps))
+        body = self._spatial(_realized(buffers, sequence(steps)), lifted)
         opens_here = plan.kernel is not None and plan.opening is not None and plan.opening.is_reduction
         return plan.kernel.around(body, sizes) if plan.kernel and opens_here else body
 
