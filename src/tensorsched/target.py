@@ -82,7 +82,7 @@ class Target:
         name, written_host = options.pop("kind", None), options.pop("host", None)
         if name not in KINDS:
             raise TVMError(f"Unknown target {name!r}. The targets are {', '.join(BACK_ENDS)}.")
-        self.kind = KINDS[name]
+        self.kind: TargetKind = KINDS[name]
         self.host: Target | None = Target(host or written_host) if host or written_host else None
         self.attrs: dict[str, Any] = {**self.kind.defaults, **options}
         written_keys = self.attrs.get("keys", ())

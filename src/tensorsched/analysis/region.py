@@ -119,7 +119,9 @@ class Sweep:
 
 def _quotient_bounds(facts: Facts, form: Form) -> Interval:
     """Bounds that use `d * (a // d) = a - r`, so that `(i + 1) // 2 - i // 2` is 0 or 1."""
-    quotients = [atom for atom in form.terms if type(atom) is Compound and atom.kind is FloorDiv and atom.b.value]
+    quotients = [
+        atom for atom in form.terms if type(atom) is Compound and atom.kind is FloorDiv and atom.b.value
+    ]
     scale = math.lcm(*(atom.b.constant for atom in quotients))
     scaled, slack = form * scale, []
     for atom in quotients:

@@ -194,9 +194,9 @@ def scan(
         fitting = alike(state.shape, expected) and alike(step.shape, expected)
         if not fitting or not alike(first.shape, [*inits[0].shape[:1], *state.shape[1:]]):
             raise refusal(
-                f"In {name}, the state {state.name} has the shape {state.shape}, so its update needs the same "
-                f"and its init may differ only in the first axis; they have {step.shape} and {first.shape}. "
-                "All states must have the same first axis, and so must all inits."
+                f"In {name}, the state {state.name} has the shape {state.shape}, so its update needs the "
+                f"same and its init may differ only in the first axis; they have {step.shape} and "
+                f"{first.shape}. All states must have the same first axis, and so must all inits."
             )
         if not first.dtype is step.dtype is state.dtype:
             raise refusal(

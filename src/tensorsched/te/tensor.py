@@ -92,11 +92,11 @@ class Tensor(Operand):
 
     def __eq__(self, other: Any) -> Any:
         compares_elements = self.ndim == 0 and not isinstance(other, Tensor)
-        return Operand.__eq__(self, other) if compares_elements else self is other
+        return self.asobject() == other if compares_elements else self is other
 
     def __ne__(self, other: Any) -> Any:
         compares_elements = self.ndim == 0 and not isinstance(other, Tensor)
-        return Operand.__ne__(self, other) if compares_elements else self is not other
+        return self.asobject() != other if compares_elements else self is not other
 
     def __bool__(self) -> bool:
         return True

@@ -16,7 +16,7 @@ from tensorsched.tir.traverse import Task, post_order, run
 
 
 class Guard:
-    """A branch of `choice`: `condition` came out as `holds`, inside `parent`. The root guard has no parent."""
+    """A branch of `choice`: `condition` came out as `holds`, inside `parent`. The root has no parent."""
 
     __slots__ = ("branches", "condition", "depth", "holds", "parent")
 

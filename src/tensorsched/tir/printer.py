@@ -105,7 +105,8 @@ class _Printer:
                 where = "" if node.condition is nodes.TRUE else f", where={texts[0]}"
                 init = f", init={', '.join(texts[end:])}" if node.init else ""
                 which = f"[{node.value_index}]" if end > 2 else ""
-                return f"{node.combiner.name}({', '.join(texts[1:end])}, axis={list(node.axis)}{where}{init}){which}"
+                terms = ", ".join(texts[1:end])
+                return f"{node.combiner.name}({terms}, axis={list(node.axis)}{where}{init}){which}"
             case nodes.Call():
                 dtype = f"{node.dtype!r}, " if node.op.name == "tir.reinterpret" else ""
                 return f"{node.op.name.removeprefix('tir.')}({dtype}{joined})"

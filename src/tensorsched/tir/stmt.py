@@ -287,7 +287,7 @@ class BufferRealize(Stmt):
 
 @statement
 class AllReduce(Stmt):
-    """Combine `values`, which are elements of local buffers, across `threads`. All get the result in place."""
+    """Combine `values`, elements of local buffers, across `threads`. All get the result in place."""
 
     combiner: CommReducer
     values: Sequence[PrimExpr]

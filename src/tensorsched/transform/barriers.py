@@ -52,7 +52,8 @@ def _shared_loads(stmt: Stmt) -> list[BufferLoad]:
 
 def may_need_barrier(root: Stmt) -> bool:
     """Whether threads may wait for each other in `root`, so that all must take the same way through it."""
-    written, read = set(), set()
+    written: set[Var] = set()
+    read: set[Var] = set()
     for stmt in statements(root):
         if is_barrier(stmt) or type(stmt) is AllReduce:
             return True
@@ -187,8 +188,8 @@ class _Kernel:
             result = yield from _converged(result)
         elif diverges and type(stmt) is For and _has_barrier(result):
             message = (
-                f"The threads of a block must wait for each other inside the loop {stmt.loop_var}, but it runs "
-                "a different number of times in each. Attach the shared stage outside it."
+                f"The threads of a block must wait for each other inside the loop {stmt.loop_var}, but it "
+                "runs a different number of times in each. Attach the shared stage outside it."
             )
             raise TVMError(located(message, stmt.span))
         return result, flow

@@ -30,7 +30,7 @@ def flat_view(buffer: Buffer, dtype: DataType | None = None) -> Buffer:
 
 
 def flat_index(buffer: Buffer, indices: Sequence[PrimExpr], start: Any = 0) -> PrimExpr:
-    """How many elements past `buffer.data` an element lies, plus `start`. The simplifier narrows the result."""
+    """How many elements past `buffer.data` an element lies, plus `start`. The simplifier narrows it."""
     if indices and type(indices[-1]) is Ramp:
         *leading, ramp = indices
         stride = cast(ramp.operands[1], INT64) * (widened(buffer.strides[-1]) if buffer.strides else 1)

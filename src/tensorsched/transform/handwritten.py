@@ -33,18 +33,20 @@ def check_accesses(func: PrimFunc) -> PrimFunc:
         placement = Placement(
             stmt.expressions, enter=lambda node: node.reads and not is_call(node, "tir.address_of")
         )
-        accesses = [
+        accesses: list[tuple[BufferLoad | BufferStore, list[PrimExpr]]] = [
             (node, guard.conditions())
             for node in placement.nodes
             if type(node) is BufferLoad
             for guard in placement.guards(node)
         ]
+        if type(stmt) is BufferStore:
+            accesses.append((stmt, []))
         result = stmt
-        for access, guards in reversed([*accesses, *([(stmt, [])] if type(stmt) is BufferStore else [])]):
+        for access, guards in reversed(accesses):
             (index,), buffer = access.indices, access.buffer
             condition = all_of(index >= 0, index < buffer.shape[0])
-            for guard in reversed([part for guard in guards for part in conjuncts(guard)]):
-                condition = if_then_else(logical_not(guard), True, condition)
+            for needed in reversed([part for guard in guards for part in conjuncts(guard)]):
+                condition = if_then_else(logical_not(needed), True, condition)
             if condition.dtype.lanes == 1:
                 result = AssertStmt(condition, f"An access to {buffer.name} is out of bounds.", result)  # type: ignore[arg-type]
         return result

@@ -22,7 +22,7 @@ _LIMITS = {
 
 
 def check_device_limits(func: PrimFunc, target: Target) -> PrimFunc:
-    """A kernel that cannot run still builds, so that it can be inspected: it warns now and raises when called."""
+    """A kernel that cannot run still builds, for inspection: it warns now and raises when called."""
     limits = {"max_local_memory_per_block": MAX_LOCAL_BYTES, **_LIMITS[target.kind.name]}
     problems = gpu_limit_violations(func, limits, known_only=True)
     if not problems:

@@ -40,7 +40,7 @@ def _own_expressions(stmt: Any, facts: Facts) -> Any:
 
 def _unless_idle(stmt: Any) -> Stmt:
     if type(stmt) is IfThenElse:
-        if is_nothing(stmt.then_case) and not is_nothing(stmt.else_case):
+        if is_nothing(stmt.then_case) and stmt.else_case is not None and not is_nothing(stmt.else_case):
             return IfThenElse(logical_not(stmt.condition), stmt.else_case, span=stmt.span)
         if is_nothing(stmt.else_case):
             return NOTHING if is_nothing(stmt.then_case) else stmt.replace(else_case=None)

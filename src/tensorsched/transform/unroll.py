@@ -1,6 +1,6 @@
 """Loops that become copies of their bodies: the limits on them, and the options that choose them.
 
-An unrolled loop stays a loop with a mark, which the native compiler expands, unless it is asked for explicitly.
+An unrolled loop stays a loop with a mark, which the native compiler expands, unless `explicit_unroll` is set.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """From a schedule to a function.
 
-`graph` readies each definition and checks its loads. `placement` goes from consumers to producers, giving each
-stage a site and a region, and `plan` the loops that cover it. `storage` lays out buffers, and `nest` writes
-the statements.
+`graph` readies each definition and checks its loads. `placement` goes from consumers to producers, giving
+each stage a site and a region, and `plan` the loops that cover it. `storage` lays out buffers, and `nest`
+writes the statements.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def _size_requirements(graph: Graph, buffers: Mapping[Tensor, Buffer]) -> Iterat
 
 
 def _in_place(planner: Planner, buffers: Mapping[Tensor, Buffer]) -> dict[Var, list[Var]]:
-    """For each output, the inputs that may be the very same array: only its own element reads each element."""
+    """For each output, the inputs that may be the very same array: each element is read only by its own."""
     sharing: dict[Var, list[Var]] = {}
     for tensor, buffer in buffers.items():
         stage = planner.graph.schedule.find(tensor)
@@ -93,7 +93,8 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
     for stage in schedule.stages:
         is_input = isinstance(stage.op, PlaceholderOp) and not graph.is_state(stage)
         if is_input and planner.accesses[stage] and stage.op.output(0) not in buffers:
-            message = f"{planner.accesses[stage][0].consumer.name} reads {stage.name}, which is not among the arguments."
+            reader = planner.accesses[stage][0].consumer
+            message = f"{reader.name} reads {stage.name}, which is not among the arguments."
             raise TVMError(located(message, stage.op.span))
     builder = Builder(Memory(graph, planner.plans, buffers), planner.attached_at())
     body = builder.program(reversed(planner.plans.values()))

@@ -1,4 +1,4 @@
-"""Every load stays in bounds: it is proved to, or checked once at the call, or else checked where it happens."""
+"""Every load stays in bounds: it is proved to, or checked once at the call, or else where it happens."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What lowering needs to know of a schedule as a whole: definitions, scans, and what must be computed in full."""
+"""What lowering knows of a schedule as a whole: definitions, scans, and what must be computed in full."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ class Graph:
 
     @functools.cached_property
     def read_in_full(self) -> dict[Operation, list[Form]]:
-        """The operations whose every element a consumer needs, with the extents that must not be zero for it."""
+        """The operations that a consumer needs in full, with the extents that must not be zero for it."""
         found: dict[Operation, list[Form]] = {}
         for op in reversed(self.schedule.user_ops):
             needed = [] if self.is_kept(self.schedule[op]) else found.get(op)

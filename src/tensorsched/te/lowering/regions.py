@@ -1,4 +1,4 @@
-"""Bound inference: the part of a stage that its consumers read in one iteration of the loop it is attached at."""
+"""Bound inference: the part of a stage that is read in one iteration of the loop it is attached at."""
 
 from __future__ import annotations
 
