@@ -33,8 +33,11 @@ def test_tails_stay_vectorized(size, is_padded):
     s = te.create_schedule(B.op)
     s[B].vectorize(s[B].split(B.op.axis[0], 8)[1])
     full, edge = found(tir.BufferStore, prepared(s, [A, B]))
-    assert full.value.dtype == edge.value.dtype == "float32x8"
-    assert full.predicate is None and isinstance(full.value, tir.BufferLoad) and edge.predicate is not None
+    assert full.value.dtype == "float32x8" and full.predicate is None
+    assert isinstance(full.value, tir.BufferLoad)
+    is_shortened = isinstance(size, int) and not is_padded
+    assert edge.value.dtype == ("float32x5" if is_shortened else "float32x8")
+    assert (edge.predicate is None) == is_shortened
     check(s, [A, B])
 
 
