@@ -44,7 +44,8 @@ class _Translation:
         if tensor.op not in self.functions:
             self.functions[tensor.op] = self.function(tensor.op)
         found = self.functions[tensor.op][tuple(reversed(indices))]
-        return hl.Expr(found[tensor.value_index] if tensor.op.num_outputs > 1 else found)
+        found = found[tensor.value_index] if tensor.op.num_outputs > 1 else found
+        return found if isinstance(found, hl.Expr) else hl.Expr(found)
 
     def value(self, node, names, is_guarded=False):
         if isinstance(node, tir.Var):

@@ -33,6 +33,7 @@ class Tiling(NamedTuple):
     threads: Sequence[int]  # Along a reduction axis, how many such steps one panel of shared memory holds.
     repeats: int  # Virtual threads along the last spatial axis.
     shared: Sequence[int]  # For each operand, whether it goes through shared memory.
+    resident: int = 0  # How many blocks must fit a multiprocessor's registers together, if that is in doubt.
 
 
 class Route(NamedTuple):
@@ -103,6 +104,14 @@ class Model:
         others = [int(stride) for n, stride in enumerate(node.strides) if n != dim and node.shape[n] > 1]
         return math.gcd(int(operand.pattern.dims[dim].low) + offset, *others)
 
+    def may_shift(self, axis: int) -> bool:
+        """Whether the last block along an axis can end at the edge, and still load as widely as the others."""
+        return all(
+            self.group.extents[axis] % math.gcd(self._alignment(operand, source), WIDEST_LOAD // 4) == 0
+            for operand, _, _, source in self.operands
+            if source is not None and axis in dict(operand.pattern.dims[source].slopes)
+        )
+
     def _lanes(
         self, pattern: Pattern, strides: Sequence[float], tiling: Tiling, size: int
     ) -> tuple[tuple[int, int], ...]:
@@ -131,7 +140,8 @@ class Model:
             alignment = self._alignment(operand, source)
             if not is_shared:
                 width = self._width(pattern, source, tiling.registers, alignment, size) if may_hold else 1
-                route = Route(source, width, may_hold and (width > 1 or (in_loop and not is_inner)))
+                is_worth_holding = width > 1 or operand.node.is_operand or (in_loop and not is_inner)
+                route = Route(source, width, may_hold and is_worth_holding)
                 lanes = self._lanes(pattern, operand.node.strides, tiling, size)
                 yield route, _warp_cost(lanes, width * size, False)[0], 0
                 continue
@@ -305,6 +315,7 @@ class Model:
             range(count, 2 * count),
             *([axis, count + axis] for axis in range(count)),
         ]
+        self.options = options
         search = Search(options, trades, lambda setting: self.cost(self._tiling(setting)))
         large = sorted((axis for axis in range(rank) if extents[axis] > 8), reverse=True)[:2]
         for is_shared, registers, threads in ((0, (4, 2), (32, 4)), (1, (4, 8), (8, 16))):

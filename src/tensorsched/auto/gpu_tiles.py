@@ -37,29 +37,31 @@ def _fetch_together(stage: Stage, route: Route, source: int | None, thread: Iter
 
 def _anchor_loops(stage: Stage, model: Model, tiling: Tiling) -> tuple[IterVar, IterVar]:
     """The loop over panels of shared memory, and the one over the steps within a panel."""
-    rank, size = model.group.rank, model.step_instructions(tiling) * 1.1 + 1
-    panels, steps, terms = [], [], []
-    for axis, count, term in zip(
-        stage.op.reduce_axis, tiling.threads[rank:], tiling.registers[rank:], strict=True
-    ):
-        for level, loop in zip((panels, steps, terms), cut(stage, axis, count, term), strict=True):
-            level.append(loop)
+    rank = model.group.rank
+    counts = tiling.threads[rank:], tiling.registers[rank:]
+    parts = [cut(stage, *each) for each in zip(stage.op.reduce_axis, *counts, strict=True)]
+    panels, steps, terms = ([part[level] for part in parts] for level in range(3))
     arrange(stage, panels, steps, terms, stage.op.axis)
     unroll(stage, terms, stage.op.axis)
     # One loop, so that fetching ahead never has to start again.
     panel = fused(stage, panels) if any(tiling.shared) else panels[-1]
-    step = present([panel], steps)[-1]
-    for loop, count in reversed(list(zip(steps, tiling.threads[rank:], strict=True))):
-        size *= count
-        if loop is not None and size <= MOST_UNROLLED and count <= SHORT_REDUCTION:
-            stage.unroll(loop)
-    return panel, step
+    # Unrolled steps load the next operands while they work on these.
+    room, unrolled = min(MOST_UNROLLED / (model.step_instructions(tiling) * 1.1 + 1), SHORT_REDUCTION), []
+    for loop, count in reversed(list(zip(steps, counts[0], strict=True))):
+        copies = max(each for each in range(1, max(int(room), 1) + 1) if count % each == 0)
+        if copies > 1:
+            unrolled.append(loop if copies == count else stage.split(loop, copies)[1])
+        if copies < count:
+            break
+        room /= count
+    unroll(stage, unrolled)
+    return panel, [*unrolled, *reversed(present([panel], steps))][0]
 
 
 def tile_on_gpu(model: Model, tiling: Tiling) -> None:
     group, root = model.group, model.group.root.stage
     schedule, rank = root.schedule, group.rank
-    caches = []
+    caches: list[tuple[Any, Any, Route, bool, int | None]] = []
     for (operand, is_inner, _, source), (route, _, size) in zip(
         model.operands, list(model.routes(tiling)), strict=True
     ):
@@ -73,14 +75,16 @@ def tile_on_gpu(model: Model, tiling: Tiling) -> None:
     levels: list[list[Any]] = [[], [], [], []]
     for number, axis in enumerate(root.op.axis):
         repeats = tiling.repeats if number == model.last else 1
-        for level, loop in zip(
-            levels, cut(root, axis, repeats, tiling.threads[number], tiling.registers[number]), strict=True
-        ):
+        sizes = repeats, tiling.threads[number], tiling.registers[number]
+        is_shifted = model.may_shift(number) and group.extents[number] % math.prod(sizes) != 0
+        for level, loop in zip(levels, cut(root, axis, *sizes, shift_last=is_shifted), strict=True):
             level.append(loop)
     blocks, repeats_loops, threads, registers = levels
     arrange(root, *levels)
     block, thread, count = fused(root, blocks), thread_axis("threadIdx.x"), math.prod(tiling.threads[:rank])
     root.bind(block, thread_axis("blockIdx.x"))
+    if tiling.resident:
+        root.pragma(block, "resident_blocks", tiling.resident)
     site = block
     for site in present(repeats_loops):
         root.bind(site, thread_axis("vthread"))

@@ -21,6 +21,7 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.expr import Var
 
 _MOST_MEMBERS = 24
+_LEAP = 16
 
 
 class Economy(NamedTuple):
@@ -179,9 +180,11 @@ def _fits_row(group: Group, node: Node, pattern: Pattern) -> bool:
     return not node.is_reduction or (is_streamed(node) and _is_whole_row(node, rest))
 
 
-def _typical_tile(group: Group, economy: Economy, axes: Sequence[int]) -> list[int]:
+def _typical_tile(group: Group, economy: Economy, pattern: Pattern) -> list[int]:
     tile, room = [1] * len(group.extents), list(economy.tile)
-    for axis in reversed(axes):
+    # No tile spans the pieces of a reduction, which lie far apart.
+    leaping = {axis for dim in pattern.dims for axis, slope in dim.slopes if abs(slope) > _LEAP}
+    for axis in sorted(set(range(group.rank)) - leaping, reverse=True):
         extent = group.extents[axis]
         tile[axis] = (
             extent if extent <= 8 and math.prod(tile) <= 32 else min(extent, room.pop() if room else 1)
@@ -198,7 +201,7 @@ def _fits_tile(economy: Economy, group: Group, node: Node, pattern: Pattern) -> 
     if pattern.blur > (0 if is_inner else economy.most_blur) or not node.is_box:
         return False
     # What changes inside the anchor's loop has only registers to live in.
-    tile = _typical_tile(group, economy._replace(tile=(4, 4)) if is_inner else economy, spatial)
+    tile = _typical_tile(group, economy._replace(tile=(4, 4)) if is_inner else economy, pattern)
     held, elements = pattern.count(tile), group.root.volume
     if held > (64 if is_inner else economy.most_held):
         return False

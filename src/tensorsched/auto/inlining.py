@@ -16,7 +16,7 @@ def _is_expanding(node: Node) -> bool:
 
 
 def _rereads(consumer: Node, node: Node) -> bool:
-    return consumer.is_long and consumer.volume * consumer.steps > 2 * node.volume
+    return consumer.is_long and consumer.volume * consumer.steps > 8 * node.volume
 
 
 def choose_inlining(flow: Flow) -> None:

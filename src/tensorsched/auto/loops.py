@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,16 @@ from tensorsched.tir.axis import IterVar
 from tensorsched.tir.reducer import as_tuple
 
 
-def cut(stage: Stage, axis: IterVar, *factors: int) -> list[Any]:
+def cut(stage: Stage, axis: IterVar, *factors: int, shift_last: bool = False) -> list[Any]:
     """Split an axis into an outer loop and one for each factor, outermost first. A factor of 1 gives None."""
-    parts: list[IterVar | None] = []
-    for factor in reversed(factors):
-        axis, inner = stage.split(axis, factor) if factor > 1 else (axis, None)
-        parts.append(inner)
-    return [axis, *reversed(parts)]
+    parts: list[Any] = [axis, *[None] * len(factors)]
+    latest, options = 0, {"shift_last": True} if shift_last else {}
+    for position, factor in enumerate(factors):
+        if factor > 1:
+            size = math.prod(factors[position:])
+            parts[latest], parts[position + 1] = stage.split(parts[latest], size, **options)
+            latest, options = position + 1, {}
+    return parts
 
 
 def present(*levels: Sequence[Any]) -> list[IterVar]:

@@ -125,9 +125,12 @@ def rows_on_cpu(group: Group, cpu: Cpu) -> None:
         stage.compute_at(root, row)
 
 
-def _width(node: Node, sweep: _Sweep) -> int:
+def _width(group: Group, node: Node, sweep: _Sweep) -> int:
     """How many neighbours along the row a thread can load at once."""
-    width = max(WIDEST_LOAD // element_bytes(node), 1)
+    stored = [group.root.bytes] * (not group.root.is_reduction) + [
+        operand.bytes for operand in group.operands if operand.node.volume >= sweep.length
+    ]
+    width = min(max(WIDEST_LOAD // max(stored, default=4), 1), 8)
     return width if sweep.run_length == node.volume * node.steps else math.gcd(width, sweep.run_length)
 
 
@@ -168,7 +171,7 @@ def rows_on_gpu(group: Group, gpu: Gpu) -> None:
     main = max((node for node in group.members if node.is_long), key=lambda node: node.steps)
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
     if lane_axis is None:
-        width = min(_width(node, sweep) for node, sweep in sweeps.items() if sweep.length > 1)
+        width = min((_width(group, *each) for each in sweeps.items() if each[1].length > 1), default=1)
         # Four loads for each thread, or fewer if there are too few rows to fill the GPU.
         loads = 4 * max(4 // width, 1) if rows >= 4 * gpu.multiprocessors else 1
         count = min(

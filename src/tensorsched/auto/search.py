@@ -12,7 +12,7 @@ Setting = tuple[int, ...]
 def factors(extent: int, most: int, unit: int = 1) -> list[int]:
     """The tile extents worth trying along an axis: powers of two, and what divides it. All are whole units."""
     count = math.ceil(extent / unit)
-    powers = [2**power for power in range(most.bit_length()) if 2**power < 2 * count]
+    powers = [2**power for power in range(most.bit_length()) if 2**power < count]
     divisors = [each for each in range(1, min(most, count, 64) + 1) if count % each == 0]
     return [each * unit for each in sorted({*powers, *divisors, *[count][: count <= most]})]
 

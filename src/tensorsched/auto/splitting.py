@@ -26,6 +26,15 @@ def _pieces(node: Node, hardware: Cpu | Gpu) -> int:
     return pieces if pieces >= 4 else 1
 
 
+def _length(extent: int, pieces: int) -> int:
+    """The length of a piece: one that divides the extent, if any is near."""
+    length = math.ceil(extent / pieces)
+    if length <= _ALIGNED:
+        return length
+    lengths = range(math.ceil(length / _ALIGNED) * _ALIGNED, 2 * length + _ALIGNED, _ALIGNED)
+    return next((each for each in lengths[:1024] if extent % each == 0), lengths[0])
+
+
 def split_long_reductions(flow: Flow, hardware: Cpu | Gpu) -> bool:
     """Pieces are runs of neighbouring terms, combined in order. Says whether anything was split."""
     is_split = False
@@ -43,10 +52,7 @@ def split_long_reductions(flow: Flow, hardware: Cpu | Gpu) -> bool:
             )
             position = position if node.may_reorder else 0
             axis, extent = axes[position], extents[position]
-        length = math.ceil(extent / pieces)
-        outer, _ = node.stage.split(
-            axis, math.ceil(length / _ALIGNED) * _ALIGNED if length > _ALIGNED else length
-        )
+        outer, _ = node.stage.split(axis, _length(extent, pieces))
         flow.schedule.rfactor(node.op.output(0), outer)
         is_split = True
     return is_split

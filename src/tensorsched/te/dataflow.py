@@ -12,7 +12,7 @@ from tensorsched.te.relations import extents_of, leaf_positions, positions_of, r
 from tensorsched.te.stage import Stage
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar, Range
-from tensorsched.tir.expr import LT, TRUE, PrimExpr, ProducerLoad, Reduce, Var
+from tensorsched.tir.expr import TRUE, PrimExpr, ProducerLoad, Reduce, Var
 from tensorsched.tir.operators import all_of
 from tensorsched.tir.traverse import fold_expr, post_order, rebuilt, substitute_expr, touches_memory
 
@@ -89,7 +89,7 @@ class _Leaves:
         self.values = {
             axis.var: facts.expr(positions[axis] + facts.unbounded(axis.dom.min)) for axis in roots
         }
-        self.guards = [facts.compare(LT, tail.position, tail.extent) for tail in tails]
+        self.guards = [facts.is_nonnegative(margin) for tail in tails for margin in tail.margins]
 
 
 def cached(stage: Stage, name: str) -> Parts:

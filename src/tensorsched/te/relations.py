@@ -16,6 +16,7 @@ class Split(NamedTuple):
     inner: IterVar
     size: PrimExpr
     size_is_outer: bool
+    shifts_last: bool = False
 
     @property
     def source(self) -> IterVar:
@@ -23,6 +24,13 @@ class Split(NamedTuple):
 
     def overshoots(self, extents: Mapping[IterVar, Form]) -> bool:
         return extents[self.outer] * extents[self.inner] != extents[self.parent]
+
+    def start(self, facts: Facts, extents: Mapping[IterVar, Form], outer: Form) -> Form:
+        """Where the piece number `outer` begins."""
+        start = outer * extents[self.inner]
+        if not (self.shifts_last and self.overshoots(extents)):
+            return start
+        return facts.minimum(start, facts.maximum(extents[self.parent] - extents[self.inner], ZERO))
 
 
 class Fuse(NamedTuple):
@@ -41,11 +49,17 @@ Relation = Split | Fuse
 
 
 class Tail(NamedTuple):
-    """A split that overshoots: only iterations with `position < extent` are wanted."""
+    """A split that overshoots: only iterations with `first <= position < extent` are wanted."""
 
     axis: IterVar
     position: Form
     extent: Form
+    first: Form | None = None
+
+    @property
+    def margins(self) -> list[Form]:
+        """Forms that are not negative in those iterations."""
+        return [self.extent - self.position - 1] + ([] if self.first is None else [self.position - self.first])
 
 
 def extents_of(
@@ -80,9 +94,10 @@ def positions_of(
     for relation in reversed(relations):
         if isinstance(relation, Split):
             parent, outer, inner = relation[:3]
-            positions[parent] = positions[outer] * extents[inner] + positions[inner]
+            positions[parent] = relation.start(facts, extents, positions[outer]) + positions[inner]
             if relation.overshoots(extents):
-                tails.append(Tail(parent, positions[parent], extents[parent]))
+                first = positions[outer] * extents[inner] if relation.shifts_last else None
+                tails.append(Tail(parent, positions[parent], extents[parent], first))
         else:
             rest = positions[relation.fused]
             for part in reversed(relation.parts):
@@ -107,8 +122,9 @@ def leaf_positions(
     for relation in relations:
         if isinstance(relation, Split):
             position, size = positions[relation.parent], extents[relation.inner]
-            positions[relation.outer] = facts.floordiv(position, size)
-            positions[relation.inner] = facts.floormod(position, size)
+            outer = positions[relation.outer] = facts.floordiv(position, size)
+            shift = outer * size - relation.start(facts, extents, outer)
+            positions[relation.inner] = facts.floormod(position, size) + shift
         else:
             positions[relation.fused] = ZERO
             for part in relation.parts:

@@ -122,20 +122,26 @@ class Stage:
 
     @primitive
     def split(
-        self, parent: IterVar, factor: Any = None, nparts: Any = None, disable_predication: bool = False
+        self,
+        parent: IterVar,
+        factor: Any = None,
+        nparts: Any = None,
+        disable_predication: bool = False,
+        shift_last: bool = False,
     ) -> tuple[IterVar, IterVar]:
         """Make two loops of one: `factor` iterations inside, or `nparts` outside.
 
         `for i in range(10)` split by 4 is `for outer in range(3): for inner in range(4)`, with
         `i = outer * 4 + inner` under `if i < 10`. The guard stays, whatever `disable_predication` says,
-        unless it is proved idle.
+        unless it is proved idle. With `shift_last` the last piece covers 6 to 9 and skips 6 and 7 instead,
+        so the stages attached in it stay inside their tensors and need no guards.
         """
         parent = self.leaf(parent, "split")
         if (factor is None) == (nparts is None):
             raise self.refusal(f"to split {parent}, give either factor or nparts.")
         size = self._size(nparts if factor is None else factor, parent)
         outer, inner = self._replace([parent], [f"{parent}.outer", f"{parent}.inner"], "split")
-        self.relations.append(Split(parent, outer, inner, size, factor is None))
+        self.relations.append(Split(parent, outer, inner, size, factor is None, bool(shift_last)))
         return outer, inner
 
     @primitive
@@ -249,6 +255,8 @@ class Stage:
         axis, value = self.leaf(var, "annotate"), convert(1 if pragma_value is None else pragma_value)
         if pragma_type in ("auto_unroll_max_step", "unroll_explicit") and type(value) is not IntImm:
             raise self.refusal(f"the pragma {pragma_type} on {axis} needs a constant integer, not {value}.")
+        if pragma_type == "resident_blocks" and not (type(value) is IntImm and 1 <= value.value <= 32):
+            raise self.refusal(f"the pragma {pragma_type} on {axis} needs a count from 1 to 32, not {value}.")
         self._mark(axis, pragmas=(*self.marks.get(axis, Marks()).pragmas, (pragma_type, value)))
 
     @primitive

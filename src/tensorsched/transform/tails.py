@@ -37,6 +37,7 @@ from tensorsched.tir.stmt import (
     For,
     ForKind,
     IfThenElse,
+    SeqStmt,
     Stmt,
     is_thread_scope,
     sequence,
@@ -177,8 +178,17 @@ def _partitioned(loop: For, facts: Facts) -> Stmt:
     )
 
 
+def _has_filling_at_edge(stmt: Any, facts: Facts) -> bool:
+    """Whether a small buffer's producers meet an edge. If only its last user does, that alone needs versions."""
+    while type(stmt) in (Allocate, SeqStmt):
+        if any(_full_margins(producer, facts) for producer in stmt.children[:-1]):
+            return True
+        stmt = stmt.children[-1]
+    return False
+
+
 def _version(stmt: Any, facts: Facts, settled: frozenset[Form], in_kernel: bool) -> Task[Stmt]:
-    if _is_tile(stmt):
+    if _is_tile(stmt) and (type(stmt) is not Allocate or _has_filling_at_edge(stmt, facts)):
         margins = {edge: least for edge, least in _full_margins(stmt, facts).items() if edge not in settled}
         is_full = all_of(*map(facts.is_nonnegative, _strictest(facts, margins.values())))
         if is_full is not TRUE and not (in_kernel and may_need_barrier(stmt)):

@@ -25,7 +25,7 @@ class Dialect(NamedTuple):
     spaces: Mapping[str, str] = {}  # What a pointer says about its scope.
     storage: Mapping[str, str] = {}  # How an array is declared, by scope.
     indices: Mapping[str, str] = {}  # By thread tag.
-    block_shape: str = ""  # A kernel's attribute, given `threads` in all, or `x`, `y` and `z`.
+    block_shape: str = ""  # A kernel's attribute, given its launch `bounds`, or `x`, `y` and `z`.
     wide_copy: str = ""
     barriers: Mapping[str, str] = {}  # By scope.
     declares_externals: bool = False
@@ -153,7 +153,7 @@ CUDA = Dialect(
     },
     storage={"shared": "__shared__ ", "shared.launch": "extern __shared__ "},
     indices={f"{kind}Idx.{axis}": f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"},
-    block_shape="__launch_bounds__({threads})",
+    block_shape="__launch_bounds__({bounds})",
     wide_copy="*({word}*)({target}) = *(const {word}*)({source})",
     barriers={**dict.fromkeys(_SHARED_SCOPES, "__syncthreads()"), "warp": "__syncwarp()"},
 )

@@ -60,7 +60,8 @@ class FunctionPrinter(ValuePrinter):
         if not all(isinstance(extent, int | IntImm) for extent in extents):
             return ""
         x, y, z = (max(int(extent), 1) for extent in extents)
-        return self.dialect.block_shape.format(x=x, y=y, z=z, threads=x * y * z)
+        bounds = ", ".join(str(bound) for bound in (x * y * z, function.resident_blocks) if bound)
+        return self.dialect.block_shape.format(x=x, y=y, z=z, bounds=bounds)
 
     def _declared(self, variable: Var, scope: str = "global", qualifier: str = "") -> str:
         """The type and the new name of `variable`."""

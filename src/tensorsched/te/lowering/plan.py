@@ -85,7 +85,8 @@ class Plan:
             problem = f"each {tag} needs other elements of the stage. Use set_scope('shared'), or another tag"
         elif launch.extent not in (wanted.extent, loop.extent):
             # A region that the tensor's edge cuts short is no mistake of the schedule's.
-            if not (loop.is_ragged and len(twins) == 1 and sizes.nonnegative(launch.extent - loop.extent)):
+            is_cut = loop.is_ragged and len(twins) == 1 and sizes.nonnegative(launch.extent - loop.extent)
+            if not is_cut:
                 if thread is launch.thread:
                     problem = (
                         f"its extent is {sizes.expr(loop.extent)}, but the kernel has "
@@ -113,8 +114,8 @@ class Plan:
         return within_kernel(self.site.facts, self.site.kernel) if self.site else self.graph.sizes.facts
 
 
-def _margin(tail: Tail) -> Form:
-    return tail.extent - tail.position - 1
+def _margins(tails: Sequence[Tail]) -> list[Form]:
+    return [margin for tail in tails for margin in tail.margins]
 
 
 def _wide(facts: Facts, form: Form) -> PrimExpr:
@@ -135,7 +136,7 @@ class ScanPlan(Plan):
         leaves = {loop.axis: loop.position for loop in self.loops}
         positions, tails = positions_of(self.facts, stage.relations, extents, leaves)
         self.time = positions[axis] + sizes.unbounded(axis.dom.min)
-        self.guards = list(map(_margin, tails))
+        self.guards = _margins(tails)
 
     def accesses(self) -> Iterator[tuple[Tensor, Access]]:
         for tensor in self.stage.op.init:
@@ -186,7 +187,7 @@ class ComputePlan(Plan):
         definition, op = self.definition, self.stage.op
         facts, self.guards = self._enter(self.outside, [loop for loop in self.loops if not loop.is_reduction])
         positions, self.tails = self._positions(facts, IterVar.DataPar)
-        self.guards += map(_margin, self.tails)
+        self.guards += _margins(self.tails)
         self.element_facts = facts
         self.indices = [
             span.base + positions[axis] for axis, span in zip(op.axis, self.region.box, strict=True)
@@ -220,8 +221,8 @@ class ComputePlan(Plan):
             inner = {each.variable for each in self.loops[position:] if not each.is_launched}
             if not loop.extent.variables.isdisjoint(inner.union(definition.variables.values())):
                 raise self.stage.refusal(
-                    f"the extent of {loop.axis} is read from a tensor, so it may vary only with spatial loops "
-                    "outside it. Reorder it inside them.",
+                    f"the extent of {loop.axis} is read from a tensor, so it may vary only with spatial "
+                    "loops outside it. Reorder it inside them.",
                     self.stage.spans.get("reorder", self.stage.op.span),
                 )
             if loop.is_reduction:
@@ -235,7 +236,7 @@ class ComputePlan(Plan):
         self.facts, self.reduction_guards = self._enter(self.element_facts, reducing)
         positions, tails = self._positions(self.facts, IterVar.CommReduce)
         self.tails += tails
-        self.reduction_guards += map(_margin, tails)
+        self.reduction_guards += _margins(tails)
         forms = dict(zip(definition.variables.values(), self.indices, strict=False))
         for axis in op.reduce_axis:
             forms[definition.variables[axis]] = positions[axis]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensorsched import abi
 from tensorsched.arith import Facts
@@ -10,10 +10,10 @@ from tensorsched.error import TVMError, located
 from tensorsched.tir.axis import BLOCK_TAGS, THREAD_TAGS
 from tensorsched.tir.dtype import FLOAT32, INT32
 from tensorsched.tir.expr import PrimExpr, Var, is_call
-from tensorsched.tir.stmt import AssertStmt, Evaluate, LetStmt, Stmt, is_thread_scope
+from tensorsched.tir.stmt import AssertStmt, AttrStmt, Evaluate, LetStmt, Stmt, is_thread_scope
 from tensorsched.tir.traverse import Task, run
-from tensorsched.tir.walk import free_variables, statements, written_memory
-from tensorsched.transform.machine.unit import Function, Role, Thread, Unit
+from tensorsched.tir.walk import free_variables, rewrite, statements, written_memory
+from tensorsched.transform.machine.unit import RESIDENT_BLOCKS, Function, Role, Thread, Unit
 from tensorsched.transform.machine.words import CONTEXT, service, word_at, word_pointer, words
 
 
@@ -22,6 +22,10 @@ def _passable(variable: Var) -> Var:
     if variable.dtype.is_bool:
         return Var(variable.name, INT32)
     return Var(variable.name, FLOAT32) if variable.dtype.is_float and variable.dtype.bits < 32 else variable
+
+
+def _is_residence(stmt: Stmt) -> TypeGuard[AttrStmt]:
+    return type(stmt) is AttrStmt and stmt.attr_key == RESIDENT_BLOCKS
 
 
 def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
@@ -35,6 +39,9 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
     while is_thread_scope(body):
         threads[body.node.thread_tag] = Thread(body.node.var, body.value)
         facts, body = facts.inside(body)[0], body.body
+    resident = max((int(stmt.value) for stmt in filter(_is_residence, statements(body))), default=0)  # type: ignore[call-overload]
+    if resident:
+        body = rewrite(body, {AttrStmt: lambda stmt: stmt.body})
     indices = {thread.variable for thread in threads.values()}
     used = [variable for variable in free_variables(body) if variable not in indices]
     if CONTEXT in set(used):
@@ -56,23 +63,22 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
         status = word_at(parameters[-1], 0)
 
     name, language = unit.new_name("kernel"), unit.target.kind.name
-    unit.functions.append(
-        Function(
-            name, Role.KERNEL, language, tuple(parameters), body, facts, status, threads, read_only, waits
-        )
-    )
+    kernel = Function(name, Role.KERNEL, language, tuple(parameters), body, facts, status, threads, read_only)
+    unit.functions.append(kernel._replace(has_barrier=waits, resident_blocks=resident))
     unit.kernels.append(name)
     shape = [threads[tag].extent if tag in threads else 1 for tag in (*BLOCK_TAGS, *THREAD_TAGS)]
     return Evaluate(service(abi.Context.LAUNCH, len(unit.kernels) - 1, words([*shape, *arguments])))
 
 
 def outline_kernels(function: Function, unit: Unit) -> Function:
-    if not any(map(is_thread_scope, statements(function.body))):
+    if not any(type(stmt) is AttrStmt for stmt in statements(function.body)):
         return function
 
     def visit(stmt: Stmt, facts: Facts) -> Task[Stmt]:
         if is_thread_scope(stmt):
             return _launch(stmt, facts, unit)
+        if _is_residence(stmt):
+            return (yield visit(stmt.body, facts))
         children = []
         for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
             children.append((yield visit(child, inner)))

@@ -32,6 +32,8 @@ for _name in (*_PURE, *_OPAQUE):
 
 # A loop's annotation: its compiler is to make vectors of it first, and only then this many copies.
 ROLLED_COPIES = "rolled_copies"
+# An attribute in a kernel: its compiler is to leave registers for this many blocks on a multiprocessor.
+RESIDENT_BLOCKS = "pragma_resident_blocks"
 
 
 class Role(Enum):
@@ -59,6 +61,7 @@ class Function(NamedTuple):
     threads: Mapping[str, Thread] = {}  # By tag.
     read_only: frozenset[Var] = frozenset()
     has_barrier: bool = False
+    resident_blocks: int = 0
     dynamic_shared_bytes: int = 0
 
 
