@@ -9,7 +9,7 @@ import pytest
 
 import tensorsched as ts
 import tensorsched.testing
-from tensorsched import TVMError, nd
+from tensorsched import TVMError, nd, te
 from tensorsched.runtime import Module, load_module
 
 A = np.arange(100, dtype="float32")
@@ -141,3 +141,21 @@ def test_a_pocl_that_does_not_know_the_cpu_is_not_offered(in_new_process):
         except ts.TVMError as error:
             print(error)"""
     assert re.search(r"PoCL 3\.0, is older than this CPU .* conda-forge's pocl-cpu", in_new_process(text))
+
+
+@ts.testing.requires_opencl
+def test_branches_in_a_loop_with_a_barrier():
+    """By default PoCL runs a step of this loop twice."""
+    if ts.opencl().open().barrier_options:
+        pytest.skip("this PoCL has no reliable way to run barriers")
+    X, k = te.placeholder((12,), "int32", "X"), te.reduce_axis((0, 4), "k")
+    Y = te.compute((12,), lambda i: X[i] + te.if_then_else(i < 11, X[i + 1], 3), name="Y")
+    Z = te.compute((12,), lambda i: te.sum(Y[i] + X[te.max(te.min(k * 3 + i - 1, 11), 0)], axis=k), name="Z")
+    s = te.create_schedule(Z.op)
+    block, pair = s[Z].split(Z.op.axis[0], 2)
+    s[Z].bind(block, te.thread_axis("blockIdx.x"))
+    s[Z].bind(pair, te.thread_axis("vthread"))
+    s[Y].compute_at(s[Z], k)
+    s[Y].set_scope("shared")
+    s[Y].double_buffer()
+    ts.testing.check(s, [X, Z], "opencl")

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -42,6 +43,17 @@ def _is_pocl(device: Any) -> bool:
 def _can_compile(device: Any) -> bool:
     """PoCL calls a CPU that is newer than its LLVM "generic", which its own compiler then rejects."""
     return not (_is_pocl(device) and device.version.endswith("-generic"))
+
+
+def _options_for_barriers(device: Any) -> list[str]:
+    """PoCL's usual way to run a block's threads as loops gets some branches around barriers wrong."""
+    if not _is_pocl(device):
+        return []
+    is_recent = int(device.driver_version.partition(".")[0]) >= 7
+    # Its other way, continuation-based synchronization, can be chosen only through the environment.
+    if is_recent and os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs") == "cbs":
+        return []
+    return ["-cl-opt-disable"]  # This avoids most such faults.
 
 
 @functools.cache
@@ -97,6 +109,7 @@ class OpenClGpu(Gpu):
     def __init__(self, device_id: int) -> None:
         super().__init__()
         self.id, self.device = device_id, _devices()[device_id]
+        self.barrier_options = _options_for_barriers(self.device)
         self.context = cl.Context([self.device])
         self.queue = cl.CommandQueue(self.context)
         self._memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
@@ -181,9 +194,8 @@ class _Launcher:
         options = ["-w"]
         if gpu.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if _is_pocl(gpu.device) and "barrier(" in code.source:
-            # Its optimiser joins branches on a thread's index across barriers, and then runs them wrongly.
-            options.append("-cl-opt-disable")
+        if "barrier(" in code.source:
+            options += gpu.barrier_options
         with _failing_as(f"opencl({gpu.id}) cannot compile this function's kernels"):
             program = cl.Program(gpu.context, code.source).build(options) if code.kernels else None
             self._kernels = [cl.Kernel(program, kernel.symbol) for kernel in code.kernels]
