@@ -51,8 +51,8 @@ def _peers(workload, size, args, inputs, options):
         from benchmarks import halide_peer
 
         for scheduler in halide_peer.SCHEDULERS:
-            call = halide_peer.scheduled(args, scheduler, ts.auto.cpu_of().cores)
-            yield f"Halide {scheduler[:-4]}", functools.partial(call, *arrays)
+            if call := halide_peer.scheduled(args, arrays, scheduler, ts.auto.cpu_of().cores):
+                yield f"Halide {scheduler[:-4]}", call
 
 
 def measure(workload, size, options, limits):

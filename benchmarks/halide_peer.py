@@ -3,6 +3,7 @@
 import functools
 import operator
 import pathlib
+import sys
 
 import halide as hl
 import numpy as np
@@ -95,8 +96,8 @@ def _load(scheduler):
     hl.load_plugin(str(next(pathlib.Path(hl.install_dir()).rglob(f"*autoschedule_{scheduler.lower()}*"))))
 
 
-def scheduled(args, scheduler, cores):
-    """A function of NumPy inputs. Halide's min and max may drop a NaN, which ours do not."""
+def scheduled(args, arrays, scheduler, cores):
+    """A call on NumPy inputs. Halide's min and max may drop a NaN, which ours do not."""
     *inputs, output = args
     output = output if output.ndim else te.compute(1, lambda _: args[-1]())
     translation, shape = _Translation(inputs), [int(size) for size in output.shape]
@@ -109,8 +110,13 @@ def scheduled(args, scheduler, cores):
     compiled = pipeline.compile_to_callable([translation.functions[each.op] for each in inputs], target)
     written = np.empty(shape, output.dtype)
 
-    def call(*arrays):
+    def call():
         compiled(*arrays, written)
         return written
 
+    try:
+        call()
+    except hl.HalideError as error:  # Its tiles may be larger than a small input.
+        print(f"Halide's {scheduler} is left out: {error}", file=sys.stderr)
+        return None
     return call

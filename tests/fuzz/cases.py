@@ -21,12 +21,29 @@ class Verdict(NamedTuple):
     report: str = ""
 
 
+class Automatic:
+    """`autoschedule` in the place of the random scheduler."""
+
+    is_legal = True
+
+    def __init__(self, outputs, args, target):
+        self.s, self.args, self.target = ts.te.create_schedule(outputs), args, target
+
+    def run(self):
+        self.s = ts.autoschedule(self.args, self.target)
+
+
 class Case:
-    def __init__(self, dice, target):
-        self.target, self.graph, self.seed = target, random_graph(dice), dice.below(1000)
+    def __init__(self, dice, target, is_automatic=False):
+        self.graph = random_graph(dice, is_large=is_automatic and dice.chance(50))
+        self.target, self.seed = target, dice.below(1000)
         graph, on_gpu = self.graph, "gpu" in ts.target.Target(target).keys
         sizes = {graph.names[name]: value for name, value in graph.sizes.items()}
-        self.scheduler = Scheduler(dice, graph.outputs, graph.args, sizes, on_gpu, is_daring=dice.chance(15))
+        self.scheduler = (
+            Automatic(graph.outputs, graph.args, target)
+            if is_automatic
+            else Scheduler(dice, graph.outputs, graph.args, sizes, on_gpu, is_daring=dice.chance(15))
+        )
         self.error = None
         try:
             self.scheduler.run()

@@ -11,26 +11,9 @@ from .indices import Size, Space, derived_shape, fixed, listed
 from .terms import Term
 
 _HEADER = ["import numpy as np", "import tensorsched as ts", "from tensorsched import te, tir", ""]
-_EXTENTS = {
-    4: 6,
-    2: 3,
-    3: 6,
-    5: 6,
-    6: 3,
-    7: 6,
-    8: 6,
-    12: 3,
-    13: 5,
-    16: 4,
-    17: 3,
-    31: 2,
-    64: 1,
-    67: 1,
-    1: 5,
-    0: 1,
-}
-_MAX_ELEMENTS = 1000
-_MAX_STEPS = 200
+_EXTENTS = {4: 6, 2: 3, 3: 6, 5: 6, 6: 3, 7: 6, 8: 6, 12: 3, 13: 5, 16: 4, 17: 3, 31: 2, 64: 1, 67: 1, 1: 5, 0: 1}
+# With these, an automatic schedule has several tiles, threads and long reductions.
+_LARGE_EXTENTS = {64: 5, 3: 4, 37: 5, 48: 3, 100: 3, 131: 3, 256: 2, 9: 2, 16: 3, 1000: 1, 20011: 1, 1: 1}
 
 
 class Graph(NamedTuple):
@@ -47,8 +30,8 @@ class _Tensor(NamedTuple):
     element: Term  # What is known of each element.
 
 
-def random_graph(dice, max_stages=5):
-    writer = _Writer(dice)
+def random_graph(dice, max_stages=5, is_large=False):
+    writer = _Writer(dice, is_large)
     for _ in range(dice.between(1, max_stages)):
         writer.add_stage()
     source = writer.finish()
@@ -68,9 +51,11 @@ def _count(sizes):
 
 
 class _Writer:
-    def __init__(self, dice):
+    def __init__(self, dice, is_large):
         self.dice, self.lines = dice, []
-        self.sizes = {name: dice.weighted(_EXTENTS) for name in "nm"} if dice.chance(25) else {}
+        self.extents = _LARGE_EXTENTS if is_large else _EXTENTS
+        self.max_elements, self.max_steps = (30_000, 1000) if is_large else (1000, 200)
+        self.sizes = {name: dice.weighted(self.extents) for name in "nm"} if dice.chance(25) else {}
         self.lanes = dice.pick([4, 2]) if dice.chance(4) else 1
         self.favourite = self.dtype(terms.DTYPES)
         self.inputs, self.stages, self.outputs = [], [], []  # A stage is the list of its outputs.
@@ -87,8 +72,8 @@ class _Writer:
         shape = []
         for _ in range(self.dice.weighted({1: 6, 2: 10, 3: 4, 4: 1, 0: 1})):
             name = self.dice.pick(self.sizes) if self.sizes and self.dice.chance(60) else None
-            size = Size(name, self.sizes[name]) if name else fixed(self.dice.weighted(_EXTENTS))
-            shape.append(size if _count([*shape, size]) <= _MAX_ELEMENTS else fixed(1))
+            size = Size(name, self.sizes[name]) if name else fixed(self.dice.weighted(self.extents))
+            shape.append(size if _count([*shape, size]) <= self.max_elements else fixed(1))
         return shape
 
     def placeholder(self, shape, dtype=None):
@@ -164,7 +149,7 @@ class _Writer:
                 shape = [space.axes[axis] for axis in axes]
                 term = (
                     self.load(space, self.placeholder(shape), axes)
-                    if _count(shape) <= _MAX_ELEMENTS
+                    if _count(shape) <= self.max_elements
                     else None
                 )
             case "axes":
@@ -206,7 +191,7 @@ class _Writer:
             self.stages.append(self.scan(name, main))
             return
         axes, reduced, indices = derived_shape(dice, main.shape, kind == "reduction")
-        if _count(axes.values()) > _MAX_ELEMENTS or _count(reduced.values()) > _MAX_STEPS or len(axes) > 4:
+        if _count(axes.values()) > self.max_elements or _count(reduced.values()) > self.max_steps or len(axes) > 4:
             axes, reduced = dict(zip("ijxy", main.shape, strict=False)), {}
             indices = list(axes)
         space = Space(dice, self.sizes, axes | reduced)
@@ -234,7 +219,7 @@ class _Writer:
     def reduction(self, name, axes, reduced, term):
         dice = self.dice
         spatial, space = Space(dice, self.sizes, axes), Space(dice, self.sizes, axes | reduced)
-        position = " + ".join(f"{axis} * {_MAX_STEPS**n}" for n, axis in enumerate(reduced))
+        position = " + ".join(f"{axis} * {self.max_steps**n}" for n, axis in enumerate(reduced))
         reducer, sources, elements = terms.reduced(
             dice, term, _count(reduced.values()), f"({position}) % 30011"
         )

@@ -99,7 +99,7 @@ class Nests:
         size = size or self.factor(stage, axis)
         way = way or self.dice.weighted({"factor": 3, "nparts": 1})
         most, is_constant = self.extent(axis)
-        parts = stage.split(axis, **{way: size})
+        parts = stage.split(axis, **{way: size}, **{"shift_last": True} if self.dice.chance(15) else {})
         extents = [Extent(-(-most // size), is_constant), Extent(size, True)]
         self.extents.update(zip(parts, extents if way == "factor" else extents[::-1], strict=True))
         return parts

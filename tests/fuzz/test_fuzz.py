@@ -15,8 +15,9 @@ from .cases import FAILED, RIGHT, Case
 from .dice import Dice
 
 
-@pytest.mark.parametrize("kind,count", [("llvm", 70), ("c", 10), ("opencl", 10), ("cuda", 15)])
-def test_no_schedule_changes_the_answer(kind, count):
+@pytest.mark.parametrize("is_automatic", [False, True])
+@pytest.mark.parametrize("kind,count", [("llvm", 50), ("c", 10), ("opencl", 10), ("cuda", 15)])
+def test_no_schedule_changes_the_answer(kind, count, is_automatic):
     if not ts.testing.device_enabled(kind):
         pytest.skip(f"There is no {kind} device.")
 
@@ -31,7 +32,7 @@ def test_no_schedule_changes_the_answer(kind, count):
     @given(st.data())
     def holds(data):
         draws = data.draw(st.randoms(use_true_random=False, note_method_calls=False))
-        verdict = Case(Dice(draws.randrange), kind).run()
+        verdict = Case(Dice(draws.randrange), kind, is_automatic).run()
         if verdict.outcome == FAILED:
             pytest.fail(verdict.report, pytrace=False)
 
@@ -75,7 +76,8 @@ def test_a_long_run_counts_its_cases(importable, capsys):
 
 
 def test_a_long_run_outlives_a_worker_that_dies(importable):
-    verdicts = workers.verdicts(SimpleNamespace(target="llvm", seed=0, first=0, cases=3, jobs=1, timeout=60))
+    options = SimpleNamespace(target="llvm", automatic=False, seed=0, first=0, cases=3, jobs=1, timeout=60)
+    verdicts = workers.verdicts(options)
     before = set(multiprocessing.active_children())
     next(verdicts)
     (worker,) = set(multiprocessing.active_children()) - before

@@ -14,7 +14,8 @@ from .dice import Dice
 
 
 def numbered_case(options, number):
-    return Case(Dice(random.Random(f"{options.seed} {number}").randrange), options.target)
+    dice = Dice(random.Random(f"{options.seed} {number}").randrange)
+    return Case(dice, options.target, options.automatic)
 
 
 def serve(options, pipe, log_path):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tensorsched.auto.flow import SHORT_REDUCTION, Node
 from tensorsched.auto.groups import Group, Operand
 from tensorsched.auto.hardware import Cpu
-from tensorsched.auto.patterns import Pattern
+from tensorsched.auto.patterns import Pattern, run_length
 from tensorsched.auto.search import Search, Setting, blend, factors
 
 _LATENCY = 4
@@ -142,7 +142,7 @@ class Model:
                         tiling._replace(registers=[*tiling.registers[:rank], *[1] * len(task[rank:])]),
                     )
                 )
-            run = _run_length(pattern.extents(task), operand.node) * operand.bytes
+            run = run_length(pattern.extents(task), operand.node) * operand.bytes
             far += count * operand.bytes * (1 + _RUN_BYTES / run)
             if is_packed:
                 is_transposed = (
@@ -161,7 +161,7 @@ class Model:
         far += (
             pattern.count(task)
             * root.bytes
-            * (1 + _RUN_BYTES / (_run_length(pattern.extents(task), root) * root.bytes))
+            * (1 + _RUN_BYTES / (run_length(pattern.extents(task), root) * root.bytes))
         )
         live += max(passing) + sum(sorted(loaded)[:-1]) + 1
         (step if anchor else once)[1] += 2 * max(live - cpu.registers, 0)
@@ -252,10 +252,3 @@ class Model:
         return sorted(found, key=lambda each: each[0])
 
 
-def _run_length(extents: Sequence[int], node: Node) -> float:
-    """How many elements of a box lie side by side in memory."""
-    run = 1.0
-    for stride, extent in sorted(zip(map(abs, node.strides), extents, strict=True)):
-        if stride and stride <= run * 1.25:
-            run = max(run, stride * extent)
-    return run

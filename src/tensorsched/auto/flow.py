@@ -15,7 +15,7 @@ from tensorsched.te.operation import ComputeOp, ScanOp
 from tensorsched.te.schedule import Schedule
 from tensorsched.te.stage import Stage
 from tensorsched.tir.axis import IterVar
-from tensorsched.tir.expr import Add, Call, Div, FloorDiv, Mul, PrimExpr, ProducerLoad, Reduce, Sub, Var
+from tensorsched.tir.expr import TRUE, Add, Call, Div, FloorDiv, Mul, PrimExpr, ProducerLoad, Reduce, Sub, Var
 from tensorsched.tir.operators import DIVISIONS
 from tensorsched.tir.traverse import post_order, touches_memory
 
@@ -32,9 +32,7 @@ _CHEAP_CALLS = (
     "bitwise",
     "shift",
 )
-# What a size that is known only at the call is taken to be, by how many such sizes one tensor has. They are
-# prime, so that no plan counts on their dividing.
-_TYPICAL_SIZES = (2**20 + 7, 1021, 127, 61)
+_UNKNOWN = 127  # What a size or a distance is taken to be if nothing tells.
 
 
 class Read(NamedTuple):
@@ -130,6 +128,10 @@ class Node:
         return not is_foreign and not any(bound.reads for bound in bounds)
 
     @property
+    def has_condition(self) -> bool:
+        return self.is_reduction and self.op.reduction.condition is not TRUE
+
+    @functools.cached_property
     def is_long(self) -> bool:
         """Whether it is a reduction that needs a loop."""
         is_known = all(not axis.dom.extent.variables for axis in self.reduce_axes)
@@ -181,11 +183,11 @@ def slope_of(index: Form, variable: Var) -> float:
         if atom is variable:
             total += coefficient
         elif type(atom) is Compound and atom.kind is FloorDiv:
-            total += coefficient * slope_of(atom.a, variable) / (atom.b.value or _TYPICAL_SIZES[1])
+            total += coefficient * slope_of(atom.a, variable) / (atom.b.value or _UNKNOWN)
         elif type(atom) is Compound:
             total += coefficient * (slope_of(atom.a, variable) or slope_of(atom.b, variable))
         elif variable in atom.variables:
-            total += coefficient * _TYPICAL_SIZES[-1]
+            total += coefficient * _UNKNOWN
     return total
 
 
@@ -199,11 +201,7 @@ class Flow:
         self.schedule = schedule
         shapes = [stage.op.output(0).shape for stage in schedule.stages]
         self.facts = Facts.of_sizes(dict.fromkeys(extent for shape in shapes for extent in shape))
-        self.sizes = dict(sizes)
-        for shape in sorted(shapes, key=lambda shape: -sum(bool(extent.variables) for extent in shape)):
-            unknown = [variable for extent in shape for variable in extent.variables]
-            for variable in unknown:
-                self.sizes.setdefault(variable, _TYPICAL_SIZES[min(len(unknown), len(_TYPICAL_SIZES)) - 1])
+        self.sizes = sizes
         self.nodes = {stage: Node(self, stage) for stage in schedule.stages}  # Producers first.
         self.order = {node: position for position, node in enumerate(self.nodes.values())}
         # What an extern operation or a scan reads must be in memory.
@@ -214,11 +212,9 @@ class Flow:
         self.in_scans = self.steps | {schedule[tensor] for scan in scans for tensor in scan.op.init}
 
     def estimate(self, form: Form) -> int:
-        values = {
-            variable: Form.of(self.sizes.get(variable, _TYPICAL_SIZES[2])) for variable in form.variables
-        }
+        values = {variable: Form.of(self.sizes.get(variable, _UNKNOWN)) for variable in form.variables}
         value = self.facts.substitute(form, values).value
-        return max(value, 0) if value is not None else _TYPICAL_SIZES[2]
+        return max(value, 0) if value is not None else _UNKNOWN
 
 
 def mergeable_run(axes: Sequence[IterVar], extents: Sequence[int], reads: Iterable[Read]) -> int:

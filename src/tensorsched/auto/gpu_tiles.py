@@ -1,103 +1,98 @@
-"""Carrying out a tiling on a GPU: blocks share panels of the operands, and each thread keeps a tile in registers."""
+"""Carrying out a tiling on a GPU: blocks share panels of operands, and threads keep tiles in registers."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from tensorsched.auto.flow import SHORT_REDUCTION
-from tensorsched.auto.gpu_model import MOST_UNROLLED, Model, Route, Tiling
-from tensorsched.auto.loops import arrange, cut, fused, moved_last, present, stage_of, store_in_order, unroll
+from tensorsched.auto.gpu_model import Demand
+from tensorsched.auto.gpu_routes import Block, Route, Tiling
+from tensorsched.auto.groups import Group
+from tensorsched.auto.hardware import Gpu
+from tensorsched.auto.loops import (
+    Site,
+    arrange,
+    by_level,
+    cut,
+    fused,
+    moved_last,
+    present,
+    stage_of,
+    store_in_order,
+    unroll,
+)
 from tensorsched.te.define import thread_axis
 from tensorsched.te.stage import Stage
 from tensorsched.tir.axis import IterVar
 
 _MOST_FETCHES = 16  # That one thread has in flight.
+_FEW_WARPS = 16  # On a multiprocessor. With so few, one block fewer is a great loss.
 
 
-def _fetch_together(stage: Stage, route: Route, source: int | None, thread: IterVar, threads: int) -> None:
+def _fetch_together(stage: Stage, route: Route, thread: IterVar, threads: int) -> None:
     """Fill shared memory with all threads, which read neighbouring elements of the source."""
     axes = stage.op.axis
     order = moved_last(len(axes), route.along)
     if len(axes) > 1 and route.padding[0] > 1:
         stage.storage_align(axes[order[-2]], *route.padding)
     store_in_order(stage, order)
-    in_memory = [axes[axis] for axis in moved_last(len(axes), source)]
+    in_memory = [axes[axis] for axis in moved_last(len(axes), route.operand.run_dim)]
     arrange(stage, in_memory)
     rest, lane = cut(stage, fused(stage, in_memory), route.fetch_width)
     rest, fetcher = stage.split(rest, threads)
     stage.bind(fetcher, thread)
-    count = math.ceil(route.fetched / route.fetch_width)
-    unroll(
-        stage,
-        [rest if count <= _MOST_FETCHES else stage.split(rest, _MOST_FETCHES // 2)[1], lane],
-        lanes=lane,
-    )
+    if route.fetches > _MOST_FETCHES:
+        rest = stage.split(rest, _MOST_FETCHES // 2)[1]
+    unroll(stage, [rest, lane], lanes=lane)
 
 
-def _anchor_loops(stage: Stage, model: Model, tiling: Tiling) -> tuple[IterVar, IterVar]:
+def _root_loops(root: Stage, block: Block, thread: IterVar) -> tuple[Site, Site]:
+    """The loops of a block and of a thread."""
+    group, tiling, parts = block.group, block.tiling, []
+    for number, axis in enumerate(root.op.axis):
+        sizes = tiling.repeats if number == group.last else 1, tiling.threads[number], tiling.registers[number]
+        is_ragged = group.extents[number] % block.tile[number] != 0
+        parts.append(cut(root, axis, *sizes, shift_last=is_ragged and block.may_shift(number)))
+    blocks, repeats, threads, registers = by_level(parts, 4)
+    arrange(root, blocks, repeats, threads, registers)
+    outer = inner = fused(root, blocks)
+    root.bind(outer, thread_axis("blockIdx.x"))
+    for inner in present(repeats):
+        root.bind(inner, thread_axis("vthread"))
+    if block.threads > 1:
+        inner = fused(root, threads)
+        root.bind(inner, thread)
+    unroll(root, registers, lanes=None if group.last is None else registers[group.last])
+    return (root, outer), (root, inner)
+
+
+def _anchor_loops(stage: Stage, demand: Demand) -> tuple[Site, Site]:
     """The loop over panels of shared memory, and the one over the steps within a panel."""
-    rank = model.group.rank
-    counts = tiling.threads[rank:], tiling.registers[rank:]
-    parts = [cut(stage, *each) for each in zip(stage.op.reduce_axis, *counts, strict=True)]
-    panels, steps, terms = ([part[level] for part in parts] for level in range(3))
-    arrange(stage, panels, steps, terms, stage.op.axis)
-    unroll(stage, terms, stage.op.axis)
+    rank, tiling = demand.group.rank, demand.block.tiling
+    sizes = zip(stage.op.reduce_axis, tiling.threads[rank:], demand.copies(), tiling.registers[rank:], strict=True)
+    parts = [cut(stage, axis, count // copies, copies, terms) for axis, count, copies, terms in sizes]
+    panels, rolled, unrolled, terms = by_level(parts, 4)
+    arrange(stage, panels, rolled, unrolled, terms, stage.op.axis)
+    unroll(stage, unrolled, terms, stage.op.axis)
     # One loop, so that fetching ahead never has to start again.
     panel = fused(stage, panels) if any(tiling.shared) else panels[-1]
-    # Unrolled steps load the next operands while they work on these.
-    room, unrolled = min(MOST_UNROLLED / (model.step_instructions(tiling) * 1.1 + 1), SHORT_REDUCTION), []
-    for loop, count in reversed(list(zip(steps, counts[0], strict=True))):
-        copies = max(each for each in range(1, max(int(room), 1) + 1) if count % each == 0)
-        if copies > 1:
-            unrolled.append(loop if copies == count else stage.split(loop, copies)[1])
-        if copies < count:
-            break
-        room /= count
-    unroll(stage, unrolled)
-    return panel, [*unrolled, *reversed(present([panel], steps))][0]
+    return (stage, panel), (stage, present([panel], rolled, unrolled)[-1])
 
 
-def tile_on_gpu(model: Model, tiling: Tiling) -> None:
-    group, root = model.group, model.group.root.stage
-    schedule, rank = root.schedule, group.rank
-    caches: list[tuple[Any, Any, Route, bool, int | None]] = []
-    for (operand, is_inner, _, source), (route, _, size) in zip(
-        model.operands, list(model.routes(tiling)), strict=True
-    ):
-        shared = operand.cache("shared") if size else None
-        held = operand.cache("local", shared) if route.is_held else None
-        caches.append((shared and schedule[shared], held and schedule[held], route, is_inner, source))
+def tile_on_gpu(group: Group, tiling: Tiling, gpu: Gpu) -> None:
+    block, root, thread = Block(group, tiling), group.root.stage, thread_axis("threadIdx.x")
+    schedule, demand, caches = root.schedule, Demand(block), []
+    for route in block.routes:
+        shared = route.operand.cache("shared") if route.shared_bytes else None
+        caches.append((route, shared, route.operand.cache("local", shared) if route.is_held else None))
     stages = {node: node.stage for node in group.members}
     if group.root.is_reduction:
         stages[group.root] = stage_of(root, schedule.cache_write(root.op.outputs, "local"))
 
-    levels: list[list[Any]] = [[], [], [], []]
-    for number, axis in enumerate(root.op.axis):
-        repeats = tiling.repeats if number == model.last else 1
-        sizes = repeats, tiling.threads[number], tiling.registers[number]
-        is_shifted = model.may_shift(number) and group.extents[number] % math.prod(sizes) != 0
-        for level, loop in zip(levels, cut(root, axis, *sizes, shift_last=is_shifted), strict=True):
-            level.append(loop)
-    blocks, repeats_loops, threads, registers = levels
-    arrange(root, *levels)
-    block, thread, count = fused(root, blocks), thread_axis("threadIdx.x"), math.prod(tiling.threads[:rank])
-    root.bind(block, thread_axis("blockIdx.x"))
-    if tiling.resident:
-        root.pragma(block, "resident_blocks", tiling.resident)
-    site = block
-    for site in present(repeats_loops):
-        root.bind(site, thread_axis("vthread"))
-    if count > 1:
-        site = fused(root, threads)
-        root.bind(site, thread)
-    unroll(root, registers, lanes=None if model.last is None else registers[model.last])
-
-    outer_sites = inner_sites = ((root, block), (root, site))
+    outer_sites = inner_sites = _root_loops(root, block, thread)
     if group.anchor is not None:
-        anchor = stages[group.anchor]
-        panel, step = _anchor_loops(anchor, model, tiling)
-        inner_sites = ((anchor, panel), (anchor, step))
+        inner_sites = _anchor_loops(stages[group.anchor], demand)
+        if 1 < (resident := demand.resident(gpu)) <= _FEW_WARPS // block.warps:
+            root.pragma(outer_sites[0][1], "resident_blocks", resident)
     for node, stage in stages.items():
         if stage is not root:
             stage.compute_at(*(inner_sites if group.is_inner(group.members[node]) else outer_sites)[1])
@@ -106,15 +101,16 @@ def tile_on_gpu(model: Model, tiling: Tiling) -> None:
             if node.is_long:
                 arrange(stage, stage.op.reduce_axis, stage.op.axis)
             unroll(stage, stage.op.axis, [] if node.is_long else stage.op.reduce_axis)
-    for shared, held, route, is_inner, source in caches:
-        sites = inner_sites if is_inner else outer_sites
-        if shared:
-            shared.compute_at(*sites[0])
-            _fetch_together(shared, route, source, thread, count)
-            if is_inner and model.is_pipelined(tiling):
-                shared.double_buffer()
-        if held:
-            held.compute_at(*sites[1])
-            axes = [held.op.axis[axis] for axis in moved_last(len(held.op.axis), route.along)]
-            arrange(held, axes)
-            unroll(held, axes, lanes=axes[-1] if route.width > 1 else None)
+    for route, shared, held in caches:
+        sites = inner_sites if route.operand.is_inner else outer_sites
+        if shared is not None:
+            schedule[shared].compute_at(*sites[0])
+            _fetch_together(schedule[shared], route, thread, block.threads)
+            if route.operand.is_inner and block.is_pipelined:
+                schedule[shared].double_buffer()
+        if held is not None:
+            stage = schedule[held]
+            stage.compute_at(*sites[1])
+            axes = [stage.op.axis[axis] for axis in moved_last(len(stage.op.axis), route.along)]
+            arrange(stage, axes)
+            unroll(stage, axes, lanes=axes[-1] if route.width > 1 else None)

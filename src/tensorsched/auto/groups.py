@@ -43,15 +43,34 @@ class Operand:
     pattern: Pattern
     reads: list[Read]
     users: list[Node]  # The members that perform them.
+    is_inner: bool  # Whether it changes as the anchor's loop runs,
+    is_invariant: bool  # or is used in that loop and stays the same.
     is_cacheable: bool = False
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return self.tensor.dtype.bytes
 
-    @property
+    @functools.cached_property
     def operations(self) -> float:
         return self.node.operations + len(self.node.reads) - 1 if self.node.is_operand else 0
+
+    @functools.cached_property
+    def run_dim(self) -> int | None:
+        """The axis along which neighbours lie side by side in memory."""
+        pairs = enumerate(zip(self.node.strides, self.node.shape, strict=True))
+        return max((dim for dim, (stride, size) in pairs if stride == 1 and size > 1), default=None)
+
+    @functools.cached_property
+    def alignment(self) -> int:
+        """A number of elements that divides the start of each row that is read."""
+        node, along = self.node, self.run_dim
+        if along is None:
+            return 1
+        indices = node.main_read.indices if node.is_operand and node.reads else ()
+        offset = int(self.pattern.dims[along].low) + (indices[-1].constant if indices else 0)
+        others = [stride for dim, stride in enumerate(node.strides) if dim != along and node.shape[dim] > 1]
+        return math.gcd(offset, *map(int, others))
 
     def cache(self, scope: str, source: Tensor | None = None) -> Tensor:
         """Have the group read it through a new stage. `source` is the cache that it is read through so far."""
@@ -73,6 +92,7 @@ class Group:
     ) -> None:
         self.root, self.kept = root, kept
         self.rank, self.extents = len(root.shape), list(root.shape)
+        self.last = max((axis for axis, extent in enumerate(root.shape) if extent > 1), default=None)
         self.anchor: Node | None = None
         self.members: dict[Node, Pattern] = {}  # Consumers first.
         self.outside: dict[Node, list[tuple[Node, Read, Pattern]]] = defaultdict(list)
@@ -119,7 +139,10 @@ class Group:
                 courses[use[1].load.producer.value_index, use[2].course].append(use)
             for same in courses.values():
                 users, reads, patterns = map(list, zip(*same, strict=True))
-                operand = Operand(node, reads[0].load.producer, joined(patterns, node), reads, users)
+                pattern = joined(patterns, node)
+                is_inner = self.is_inner(pattern)
+                is_invariant = not is_inner and any(map(self.in_loop, users))
+                operand = Operand(node, reads[0].load.producer, pattern, reads, users, is_inner, is_invariant)
                 operands.append(operand)
                 for read in reads:
                     owners[read.reader, id(read.load)].add(operand)
@@ -131,6 +154,26 @@ class Group:
                 for read in operand.reads
             )
         return operands
+
+    @property
+    def leaping(self) -> set[int]:
+        """The spatial axes along which the pieces of a split reduction lie, too far apart to share a tile."""
+        patterns = [pattern for uses in self.outside.values() for _, _, pattern in uses]
+        dims = [dim for pattern in patterns for dim in pattern.dims if len(dim.slopes) > 1]
+        return {axis for dim in dims for axis, slope in dim.slopes if abs(slope) > _LEAP and axis < self.rank}
+
+    @functools.cached_property
+    def tileable_extents(self) -> list[int]:
+        """The extents, with 1 for an axis that no tile may span."""
+        # Tiling any but the last axis of a reduction changes the order of its terms.
+        ordered = () if not self.anchor or self.anchor.may_reorder else range(self.rank, len(self.extents) - 1)
+        fixed = self.leaping.union(ordered)
+        return [1 if axis in fixed else extent for axis, extent in enumerate(self.extents)]
+
+    @functools.cached_property
+    def bytes(self) -> int:
+        """The least that it moves through memory."""
+        return sum(node.volume * node.bytes for node in (self.root, *self.outside))
 
     def is_inner(self, pattern: Pattern) -> bool:
         """Whether it changes as the anchor's loop runs."""
@@ -180,11 +223,9 @@ def _fits_row(group: Group, node: Node, pattern: Pattern) -> bool:
     return not node.is_reduction or (is_streamed(node) and _is_whole_row(node, rest))
 
 
-def _typical_tile(group: Group, economy: Economy, pattern: Pattern) -> list[int]:
+def _typical_tile(group: Group, economy: Economy) -> list[int]:
     tile, room = [1] * len(group.extents), list(economy.tile)
-    # No tile spans the pieces of a reduction, which lie far apart.
-    leaping = {axis for dim in pattern.dims for axis, slope in dim.slopes if abs(slope) > _LEAP}
-    for axis in sorted(set(range(group.rank)) - leaping, reverse=True):
+    for axis in sorted(set(range(group.rank)) - group.leaping, reverse=True):
         extent = group.extents[axis]
         tile[axis] = (
             extent if extent <= 8 and math.prod(tile) <= 32 else min(extent, room.pop() if room else 1)
@@ -201,7 +242,7 @@ def _fits_tile(economy: Economy, group: Group, node: Node, pattern: Pattern) -> 
     if pattern.blur > (0 if is_inner else economy.most_blur) or not node.is_box:
         return False
     # What changes inside the anchor's loop has only registers to live in.
-    tile = _typical_tile(group, economy._replace(tile=(4, 4)) if is_inner else economy, pattern)
+    tile = _typical_tile(group, economy._replace(tile=(4, 4)) if is_inner else economy)
     held, elements = pattern.count(tile), group.root.volume
     if held > (64 if is_inner else economy.most_held):
         return False
@@ -223,5 +264,7 @@ def form_groups(flow: Flow, economy: Economy) -> Iterator[Group | Node]:
         group = None if kept is None else Group(node, _fits_row, kept)
         if group is None or not any(member.is_long for member in group.members):
             group = Group(node, functools.partial(_fits_tile, economy), None)
+        if not group.extents:  # With no loop at all there is nothing to tile.
+            group = Group(node, lambda *_: False, None)
         taken.update(group.members)
         yield group

@@ -11,6 +11,9 @@ from tensorsched.tir.axis import IterVar
 from tensorsched.tir.reducer import as_tuple
 
 
+Site = tuple[Stage, IterVar]  # Where a stage can be attached.
+
+
 def cut(stage: Stage, axis: IterVar, *factors: int, shift_last: bool = False) -> list[Any]:
     """Split an axis into an outer loop and one for each factor, outermost first. A factor of 1 gives None."""
     parts: list[Any] = [axis, *[None] * len(factors)]
@@ -21,6 +24,11 @@ def cut(stage: Stage, axis: IterVar, *factors: int, shift_last: bool = False) ->
             parts[latest], parts[position + 1] = stage.split(parts[latest], size, **options)
             latest, options = position + 1, {}
     return parts
+
+
+def by_level(parts: Sequence[Sequence[Any]], count: int) -> list[list[Any]]:
+    """From the loops that several axes were cut in, the outermost of each, then the next, and so on."""
+    return [[part[level] for part in parts] for level in range(count)]
 
 
 def present(*levels: Sequence[Any]) -> list[IterVar]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorsched.arith import ZERO, Form
@@ -81,17 +83,22 @@ def dim_of(index: Form, places: Mapping[Var, Dim]) -> Dim:
     return Dim(moving, low, high, shift, _blur(index, places) + inherited)
 
 
-class Pattern(NamedTuple):
+@dataclass(eq=False)
+class Pattern:
     dims: tuple[Dim, ...]
     shape: tuple[int, ...]
+    _extents: dict[tuple[int, ...], list[int]] = field(default_factory=dict)  # A search asks again and again.
 
     def extents(self, tile: Sequence[int]) -> list[int]:
-        return [min(dim.extent(tile), size) for dim, size in zip(self.dims, self.shape, strict=True)]
+        if (key := tuple(tile)) not in self._extents:
+            pairs = zip(self.dims, self.shape, strict=True)
+            self._extents[key] = [min(dim.extent(tile), size) for dim, size in pairs]
+        return self._extents[key].copy()
 
     def count(self, tile: Sequence[int]) -> int:
         return math.prod(self.extents(tile))
 
-    @property
+    @functools.cached_property
     def axes(self) -> set[int]:
         return {axis for dim in self.dims for axis, _ in dim.slopes}
 
@@ -99,7 +106,7 @@ class Pattern(NamedTuple):
     def blur(self) -> int:
         return max((dim.blur for dim in self.dims), default=0)
 
-    @property
+    @functools.cached_property
     def has_halo(self) -> bool:
         """Whether neighbouring tiles overlap."""
         return any(
@@ -116,9 +123,8 @@ class Pattern(NamedTuple):
         return max((n for n, dim in enumerate(self.dims) if axis in dict(dim.slopes)), default=None)
 
     def stride(self, axis: int, strides: Sequence[float]) -> float:
-        return sum(
-            dict(dim.slopes).get(axis, 0) * stride for dim, stride in zip(self.dims, strides, strict=True)
-        )
+        pairs = zip(self.dims, strides, strict=True)
+        return sum([slope * stride for dim, stride in pairs for each, slope in dim.slopes if each == axis])
 
 
 def joined(patterns: Sequence[Pattern], node: Node) -> Pattern:
@@ -131,3 +137,12 @@ def joined(patterns: Sequence[Pattern], node: Node) -> Pattern:
         else:
             dims.append(Dim(high=node.shape[axis] - 1, blur=SCATTERED if node.sizes[axis].terms else 0))
     return Pattern(tuple(dims), tuple(node.shape))
+
+
+def run_length(extents: Sequence[int], node: Node) -> float:
+    """How many elements of a box lie side by side in memory."""
+    run = 1.0
+    for stride, extent in sorted(zip(map(abs, node.strides), extents, strict=True)):
+        if stride and stride <= run * 1.25:
+            run = max(run, stride * extent)
+    return run

@@ -13,6 +13,7 @@ from tensorsched.auto.groups import Economy, Group, form_groups
 from tensorsched.auto.hardware import Cpu, Gpu, cpu_of, gpu_of
 from tensorsched.auto.inlining import choose_inlining
 from tensorsched.auto.splitting import split_long_reductions
+from tensorsched.auto.versions import special_cases, usual_sizes
 from tensorsched.error import TVMError, user_facing
 from tensorsched.target import Target
 from tensorsched.te.operation import PlaceholderOp
@@ -41,8 +42,7 @@ def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:
     elif group.kept is not None:
         rows.rows_on_gpu(group, gpu)
     else:
-        model = gpu_model.Model(group, gpu)
-        tile_on_gpu(model, model.ranked()[0][1])
+        tile_on_gpu(group, gpu_model.ranked(group, gpu)[0][1], gpu)
 
 
 def _analysed(schedule: Schedule, sizes: Mapping[Var, int]) -> Flow:
@@ -51,8 +51,7 @@ def _analysed(schedule: Schedule, sizes: Mapping[Var, int]) -> Flow:
     return flow
 
 
-def _schedule_for(outputs: list[Tensor], hardware: Cpu | Gpu, sizes: Mapping[Var, int]) -> Schedule:
-    schedule = create_schedule(outputs)
+def _fill_in(schedule: Schedule, hardware: Cpu | Gpu, sizes: Mapping[Var, int]) -> Schedule:
     flow = _analysed(schedule, sizes)
     if split_long_reductions(flow, hardware):
         flow = _analysed(schedule, sizes)
@@ -79,4 +78,13 @@ def autoschedule(args: Any, target: Any = None) -> Schedule:
             f"autoschedule needs the tensors to compute among its arguments, as in [A, B, C]: {args!r} has none."
         )
     target = Target(target or Target.current() or "llvm")
-    return _schedule_for(outputs, gpu_of(target) if target.is_gpu else cpu_of(target), {})
+    hardware, volume = (gpu_of(target), 2**24) if target.is_gpu else (cpu_of(target), 2**20)
+    schedule = create_schedule(outputs)
+    shapes = [op.output(0).shape for op in schedule.user_ops]
+    _fill_in(schedule, hardware, usual_sizes(shapes, volume))
+    cases = list(special_cases(shapes, volume))
+    usual = schedule.as_python() if cases else ""
+    for condition, sizes in cases:
+        if _fill_in(create_schedule(outputs), hardware, sizes).as_python() != usual:
+            _fill_in(schedule.specialize(condition), hardware, sizes)
+    return schedule

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 Setting = tuple[int, ...]
+IMPOSSIBLE = 1e30  # A cost. Times the excess over a limit, it still leads a search back inside.
 
 
 def factors(extent: int, most: int, unit: int = 1) -> list[int]:
     """The tile extents worth trying along an axis: powers of two, and what divides it. All are whole units."""
     count = math.ceil(extent / unit)
-    powers = [2**power for power in range(most.bit_length()) if 2**power < count]
+    powers = [2**power for power in range(most.bit_length()) if 2**power < count and count > 9]
     divisors = [each for each in range(1, min(most, count, 64) + 1) if count % each == 0]
     return [each * unit for each in sorted({*powers, *divisors, *[count][: count <= most]})]
 

@@ -16,11 +16,14 @@ from tensorsched.te.stage import Stage
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar
 from tensorsched.tir.buffer import Buffer as Buffer
+from tensorsched.tir.expr import PrimExpr, as_condition
 from tensorsched.tir.reducer import as_tuple
 
 
 class Schedule:
     """How to compute `outputs`. `s[T]` is the stage of a tensor or an operation."""
+
+    name = "version"  # What a replay calls any but the first.
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.outputs = list(dict.fromkeys(outputs))
@@ -36,6 +39,7 @@ class Schedule:
         self.stages = [Stage(self, op) for op in self.user_ops]  # Producers come before their consumers.
         self.stage_map = {stage.op: stage for stage in self.stages}  # Holds every operation a stage has had.
         self.groups: list[Stage] = []
+        self.versions: list[tuple[PrimExpr, Schedule]] = []  # Tried in order, before this one.
         self.steps: list[Step] = []
         self.in_step = False
         for op in self.outputs:
@@ -168,6 +172,16 @@ class Schedule:
         parts = dataflow.factored(stage, stage.leaf(axis, "factor"), factor_axis)
         self._divide(stage, parts, "")
         return parts.worker.outputs if parts.worker.num_outputs > 1 else parts.worker.output(0)
+
+    @primitive
+    def specialize(self, condition: Any) -> Schedule:
+        """A new plain schedule of the same outputs, which a call uses instead if its sizes meet `condition`."""
+        condition = as_condition(condition, "specialize")
+        axes = {axis.var for stage in self.stages for axis in stage.all_iter_vars}
+        if condition.reads or condition.variables & axes:
+            raise refusal(f"cannot specialize on `{condition}`, which a call's sizes do not decide.")
+        self.versions.append((condition, Schedule(self.outputs)))
+        return self.versions[-1][1]
 
     @primitive
     def create_group(self, outputs: Any, inputs: Any, include_inputs: bool = False) -> Stage:

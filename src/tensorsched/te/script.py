@@ -84,8 +84,12 @@ class Script:
             f"s = te.create_schedule({outputs[0] if len(outputs) == 1 else '[' + ', '.join(outputs) + ']'})"
         ]
         self.lookups: list[str] = []  # These go first, while the names of stages are still the user's.
-        for step in schedule.steps:
-            self._write(step)
+        pending = [schedule]
+        while pending:
+            self.schedule = pending.pop(0)
+            pending += [version for _, version in self.schedule.versions]
+            for step in self.schedule.steps:
+                self._write(step)
 
     def __str__(self) -> str:
         lines = [self.lines[0], *self.lookups, *self.lines[1:]]
@@ -139,7 +143,7 @@ class Script:
         if isinstance(value, Tensor):
             return self._tensor(value)
         if self.schedule.find(value) is value:
-            return f"s[{self._tensor(value.origin_op.output(0))}]"
+            return f"{self.names[self.schedule]}[{self._tensor(value.origin_op.output(0))}]"
         return self._given(value, value.name)
 
     def _tensor(self, tensor: Tensor) -> str:

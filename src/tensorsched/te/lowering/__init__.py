@@ -24,7 +24,7 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.expr import EQ, TRUE, Var
 from tensorsched.tir.function import PrimFunc
-from tensorsched.tir.stmt import AssertStmt
+from tensorsched.tir.stmt import AssertStmt, IfThenElse
 
 
 def _arguments(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tensor, Buffer]) -> list[Any]:
@@ -103,5 +103,11 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
     for condition, message in reversed(dict.fromkeys([*requirements, *graph.requirements])):
         if condition is not TRUE:
             body = AssertStmt(condition, message, body)  # type: ignore[arg-type]
+    in_place = _in_place(planner, buffers)
+    for condition, version in reversed(schedule.versions):
+        other = lower_schedule(version, args, {**binds, **buffers})
+        body = IfThenElse(condition, other.body, body)
+        shared = other.attrs["in_place"]
+        in_place = {key: [x for x in inputs if x in set(shared.get(key, ()))] for key, inputs in in_place.items()}
     parameters = [buffers[each] if isinstance(each, Tensor) else each for each in arguments]
-    return PrimFunc(parameters, body, attrs={"in_place": _in_place(planner, buffers)})
+    return PrimFunc(parameters, body, attrs={"in_place": in_place})

@@ -1,0 +1,40 @@
+"""Sizes that are known only at the call: the few cases that get a schedule each, and what they are planned for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from tensorsched.tir.expr import IntImm, PrimExpr, Var
+from tensorsched.tir.operators import all_of
+
+Sizes = dict[Var, int]
+_NARROW, _MOST_NARROW = 7, 3
+
+
+def _sizes_for(shapes: Sequence[Sequence[PrimExpr]], volume: int, least: int, given: Sizes) -> Sizes:
+    """Values that give the tensors about `volume` elements. No plan can count on their dividing."""
+    sizes = dict(given)
+    for shape in sorted(shapes, key=lambda shape: (-sum(bool(x.variables) for x in shape), -len(shape))):
+        variables = [variable for extent in shape for variable in sorted(extent.variables, key=str)]
+        if unknown := [variable for variable in variables if variable not in sizes]:
+            known = math.prod(max(int(extent), 1) for extent in shape if type(extent) is IntImm)
+            known *= math.prod(sizes.get(variable, 1) for variable in variables)
+            start = max(round(0.95 * (volume / known) ** (1 / len(unknown))), least)
+            size = next(each for each in itertools.count(start) if math.gcd(each, 30) == 1)
+            sizes.update(dict.fromkeys(unknown, size))
+    return sizes
+
+
+def usual_sizes(shapes: Sequence[Sequence[PrimExpr]], volume: int) -> Sizes:
+    return _sizes_for(shapes, volume, 61, {})
+
+
+def special_cases(shapes: Sequence[Sequence[PrimExpr]], volume: int) -> Iterator[tuple[PrimExpr, Sizes]]:
+    """Small tensors, and then large ones that are narrow along one axis. `volume` is a usual tensor's."""
+    small = _sizes_for(shapes, volume // 512, _NARROW, {})
+    if small:
+        yield all_of(*(variable <= 2 * size for variable, size in small.items())), small
+    for variable in small if 1 < len(small) <= _MOST_NARROW else ():
+        yield variable <= 2 * _NARROW + 2, _sizes_for(shapes, volume, 61, {variable: _NARROW})
