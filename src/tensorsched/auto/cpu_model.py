@@ -17,238 +17,231 @@ from tensorsched.auto.patterns import Pattern, run_length
 from tensorsched.auto.search import Search, Setting, blend, factors
 
 _LATENCY = 4
-_NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 24, 6
-_RUN_BYTES = 192  # What it costs to start reading a new run of memory, before the prefetcher has caught on.
-_MOST_UNROLLED = 400
+_LINE, _PAGE = 64, 4096
+_MOST_UNROLLED = 400  # Vector operations in a loop.
+W = dict(shifted=0.9, gather=0.6, far=2.0, near=32, mem=6, run=192, spill=1.5, tile=20, task=60, fill=1.5, trans=1.0, crowd=8, at=0.6,
+  overlap=0.1, tail=0.25, loop=0.5, row=3, big=0.05, alias=1.0, store=1.0, l1=1.0,sl=0.75)
 
 
 class Tiling(NamedTuple):
-    """Each list has an entry for each axis of the group."""
+    """`registers` and `tasks` have an entry for each axis of the group."""
 
     lane_axis: int
     registers: Sequence[int]
-    tasks: Sequence[
-        int
-    ]  # How many register tiles a task has. Along a reduction, how many pieces it is cut in.
+    tasks: Sequence[int]  # The register tiles of a task. Along a reduction, the pieces that it is cut in.
+    rows: int  # How many rows of a stored member are computed together.
     packed: Sequence[int]  # For each operand, whether a task first copies its part to a buffer of its own.
 
 
-def stored_members(group: Group) -> set[Node]:
-    """The members that are computed for a whole task at once, because neighbouring register tiles share them."""
-    stored: set[Node] = set()
-    large = {axis for axis in range(group.rank) if group.extents[axis] > 8}
-    for node, pattern in group.members.items():
-        is_shared = (
-            pattern.has_halo
-            or pattern.blur
-            or not large <= pattern.axes
-            or pattern.count([1] * len(group.extents)) > 8
-        )
-        if (
-            node is not group.root
-            and not group.in_loop(node)
-            and (is_shared or stored & node.consumers.keys())
-        ):
-            stored.add(node)
-    return stored
+class Layout:
+    """What all tilings of a group on one CPU have in common."""
 
-
-class Model:
     def __init__(self, group: Group, cpu: Cpu) -> None:
-        self.group, self.cpu, self.stored = group, cpu, stored_members(group)
+        self.group, self.cpu = group, cpu
         self.lanes = cpu.lanes(max(node.bytes for node in group.members))
-        self.held = [(node, pattern) for node, pattern in group.members.items() if node not in self.stored]
-        self.operands = [(each, any(map(group.in_loop, each.users))) for each in group.operands]
-
-    def _vectors(self, pattern: Pattern, tiling: Tiling) -> int:
-        """The registers that hold what a tile touches: a vector for each shifted run, or else scalars."""
-        axis, tile = tiling.lane_axis, list(tiling.registers)
-        if axis not in pattern.axes:
-            return pattern.count(tile)
-        tile[axis] = 1
-        return pattern.count(tile) * math.ceil(tiling.registers[axis] / self.lanes)
+        # These are computed for a whole task at once, because neighbouring register tiles share them.
+        self.stored: list[Node] = []
+        large = {axis for axis in range(group.rank) if group.extents[axis] > 8}
+        for node, pattern in group.members.items():
+            is_wide = pattern.count([1] * len(group.extents)) > 8
+            is_shared = pattern.has_halo or pattern.blur or not large <= pattern.axes or is_wide
+            is_early = is_shared or not node.consumers.keys().isdisjoint(self.stored)
+            if is_early and node is not group.root and not group.in_loop(node):
+                self.stored.append(node)
 
     def task_tile(self, tiling: Tiling) -> list[int]:
         rank, extents = self.group.rank, self.group.extents
         spatial = [a * b for a, b in zip(tiling.registers[:rank], tiling.tasks, strict=False)]
         return spatial + [math.ceil(a / b) for a, b in zip(extents[rank:], tiling.tasks[rank:], strict=True)]
 
-    def _load_cycles(self, operand: Operand, tiling: Tiling, is_packed: bool) -> float:
-        pattern, axis = operand.pattern, tiling.lane_axis
-        stride = abs(pattern.stride(axis, operand.node.strides)) if axis in pattern.axes else 0
-        is_shifted = stride and (pattern.has_halo or (not is_packed and operand.node.shape[-1] % self.lanes))
-        cycles = 0.75 if is_shifted else 0.5
+    def vectors(self, pattern: Pattern, tile: Sequence[int], lane_axis: int) -> int:
+        """The registers that hold what a tile touches: a vector for each shifted run, or else scalars."""
+        if lane_axis not in pattern.axes:
+            return pattern.count(tile)
+        across = [1 if axis == lane_axis else size for axis, size in enumerate(tile)]
+        return pattern.count(across) * math.ceil(tile[lane_axis] / self.lanes)
+
+
+class Demand:
+    """What a tiling asks of a core. Arithmetic and loads are in cycles."""
+
+    def __init__(self, layout: Layout, tiling: Tiling) -> None:
+        self.layout, self.tiling, self.group, self.cpu = layout, tiling, layout.group, layout.cpu
+        self.task, rank = layout.task_tile(tiling), layout.group.rank
+        self.terms = math.prod(tiling.registers[rank:])
+        pairs = zip(self.task[rank:], tiling.registers[rank:], strict=True)
+        self.steps = math.prod(math.ceil(extent / terms) for extent, terms in pairs)
+        # For the rest of a tile, and for one step of the anchor's loop.
+        self.arithmetic, self.loads = [4.0, 0.0], [0.0, 0.0]
+        self.filling, self.working, self.far = 0.0, 0.0, 0.0  # Of a task: cycles, and bytes twice.
+        self.streamed = 0.0  # Bytes that a tile reads from the second cache.
+        self.registers = 1 + self._compute()
+        self.registers += sum(sorted(map(self._load, self.group.operands, tiling.packed))[:-1])
+        self._store()
+
+    def _vectors(self, pattern: Pattern) -> int:
+        return self.layout.vectors(pattern, self.tiling.registers, self.tiling.lane_axis)
+
+    def _compute(self) -> int:
+        """Count the members. Returns the registers that they take."""
+        group, kept, passing = self.group, 0, 0
+        for node, pattern in group.members.items():
+            vectors = self._vectors(pattern)
+            if node in self.layout.stored:
+                self._fill(node, pattern)
+                if readers := node.consumers.keys() - self.layout.stored:
+                    self.loads[any(map(group.in_loop, readers))] += vectors * W["sl"]
+                continue
+            repeats = self.terms if node is group.anchor else node.steps
+            self.arithmetic[group.in_loop(node)] += vectors * node.operations * repeats / 2
+            if node is group.anchor:
+                kept = vectors * len(node.op.outputs)
+            elif node.is_reduction:
+                passing = max(passing, vectors * len(node.op.outputs))
+        return kept + passing
+
+    def _fill(self, node: Node, pattern: Pattern) -> None:
+        extents, rows = pattern.extents(self.task) or [1], self.tiling.rows
+        vectors = math.prod(extents[:-1]) * (math.ceil(extents[-1] / self.layout.lanes) + W["row"] / rows)
+        loads = len(node.reads) * node.steps * W["sl"] * (1 + 1 / rows) / 2  # Rows share some.
+        self.filling += vectors * blend(node.operations * node.steps / 2, loads, W["store"])
+        self.working += math.prod(extents) * node.bytes
+
+    def _load_cycles(self, operand: Operand, is_packed: bool) -> float:
+        pattern, axis, lanes = operand.pattern, self.tiling.lane_axis, self.layout.lanes
+        stride = abs(pattern.stride(axis, operand.node.strides))
+        is_shifted = stride and (pattern.has_halo or (not is_packed and operand.alignment % lanes))
+        cycles = W["shifted"] if is_shifted else 0.5
         if is_packed:
             return cycles
         if stride not in (0, 1):
-            cycles = self.lanes * 0.8 if stride > 4 or stride < 1 else stride
-        steps = [
-            abs(pattern.stride(each, operand.node.strides))
-            for each in range(self.group.rank, len(self.group.extents))
-        ]
+            cycles = lanes * W["gather"] if stride > 4 or stride < 1 else stride
+        inner = range(self.group.rank, len(self.group.extents))
+        step = min(filter(None, (abs(pattern.stride(each, operand.node.strides)) for each in inner)), default=0)
         # Each step of the loop lands on a new page, and in the same few sets of the cache.
-        is_far = bool(steps) and min(filter(None, steps), default=0) * operand.bytes >= 512
-        return cycles * (3 if is_far else 1) + operand.operations * 0.7
+        is_far = step * operand.bytes >= _PAGE / 8
+        return cycles * (1 + W["far"] * is_far) + operand.operations * 0.7
 
-    def _working_bytes(self, pattern: Pattern, tiling: Tiling, task: Sequence[int], size: int) -> float:
-        """What must stay cached of an operand for the task's tiles to reuse it."""
-        order = [axis for axis in range(self.group.rank) if axis != tiling.lane_axis] + [tiling.lane_axis]
-        tile = list(task)
-        for axis in order:
+    def _load(self, operand: Operand, is_packed: int) -> int:
+        """Count an operand's way to the arithmetic. Returns the registers that it takes in one step."""
+        pattern, tiling, rank = operand.pattern, self.tiling, self.group.rank
+        extents, in_loop = pattern.extents(self.task), operand.is_inner or operand.is_invariant
+        size, run = math.prod(extents) * operand.bytes, run_length(extents, operand.node)
+        self.far += size * (1 + W["run"] / (run * operand.bytes))
+        if not set(operand.users).issubset(self.layout.stored):
+            self.loads[in_loop] += self._vectors(pattern) * self._load_cycles(operand, bool(is_packed))
+        stride = pattern.stride(tiling.lane_axis, operand.node.strides)
+        if is_packed:
+            each = W["trans"] if stride not in (0, 1) else (W["fill"] + operand.operations) / min(self.layout.lanes, run)
+            self.filling += math.prod(extents) * each
+        elif stride not in (0, 1) and not in_loop:
+            # Lanes that each read another row need those lines to last until their neighbours' turn.
+            self.far += size * W["alias"] * (abs(stride) * operand.bytes >= _PAGE / 8)
+        reused = size if is_packed else self._reused(pattern) * operand.bytes
+        self.working += reused
+        if operand.is_inner and reused > W["l1"] * self.cpu.first_cache:
+            self.streamed += pattern.count([*tiling.registers[:rank], *self.task[rank:]]) * operand.bytes
+        step = [*tiling.registers[:rank], *[1] * len(self.task[rank:])]
+        return self.layout.vectors(pattern, step, tiling.lane_axis) * operand.is_inner
+
+    def _reused(self, pattern: Pattern) -> int:
+        """How many elements of an operand must stay cached for the task's tiles to reuse them."""
+        tiling, tile = self.tiling, list(self.task)
+        for axis in sorted(range(self.group.rank), key=lambda axis: axis == tiling.lane_axis):
             if tiling.tasks[axis] > 1 and axis not in pattern.axes:
-                return pattern.count(tile) * size
+                return pattern.count(tile)
             tile[axis] = tiling.registers[axis]
         return 0
 
-    def cost(self, tiling: Tiling) -> float:
-        group, cpu, rank = self.group, self.cpu, self.group.rank
-        task, extents, anchor = self.task_tile(tiling), group.extents, group.anchor
-        terms = math.prod(tiling.registers[rank:])
-        steps = math.prod(math.ceil(a / b) for a, b in zip(task[rank:], tiling.registers[rank:], strict=True))
-        # Arithmetic and loads: of one step of the anchor's loop, and of the rest of a tile.
-        step, once, live, passing = [0.0, 0.0], [4.0, 0.0], 0, [0]
-        for node, pattern in self.held:
-            vectors = self._vectors(pattern, tiling)
-            work = vectors * node.operations * (terms if node is anchor else node.steps)
-            (step if group.in_loop(node) else once)[0] += work / 2
-            if node is anchor:
-                live += vectors * len(node.op.outputs)
-            elif node.is_reduction:
-                passing.append(vectors * len(node.op.outputs))
-        working, far, filling, loaded = 0.0, 0.0, 0.0, []
-        for node in self.stored:
-            pattern = group.members[node]
-            count, run = pattern.count(task), pattern.extents(task)[-1] if pattern.dims else 1
-            vectors = count / run * (run / self.lanes + 2)
-            filling += vectors * blend(
-                node.operations * node.steps / 2, len(node.reads) * node.steps * 0.75, 1
-            )
-            working += count * node.bytes
-            if node.consumers.keys() - self.stored:
-                (step if any(map(group.in_loop, node.consumers)) else once)[1] += (
-                    self._vectors(pattern, tiling) * 0.75
-                )
-        for (operand, in_loop), is_packed in zip(self.operands, tiling.packed, strict=True):
-            pattern, count = operand.pattern, operand.pattern.count(task)
-            vectors = self._vectors(pattern, tiling)
-            if not set(operand.users) <= self.stored:
-                (step if in_loop else once)[1] += vectors * self._load_cycles(
-                    operand, tiling, bool(is_packed)
-                )
-            if in_loop and group.is_inner(pattern):
-                loaded.append(
-                    self._vectors(
-                        pattern,
-                        tiling._replace(registers=[*tiling.registers[:rank], *[1] * len(task[rank:])]),
-                    )
-                )
-            run = run_length(pattern.extents(task), operand.node) * operand.bytes
-            far += count * operand.bytes * (1 + _RUN_BYTES / run)
-            if is_packed:
-                is_transposed = (
-                    tiling.lane_axis in pattern.axes
-                    and pattern.stride(tiling.lane_axis, operand.node.strides) != 1
-                )
-                filling += count * (
-                    1.0 if is_transposed else (1.5 + operand.operations) / min(self.lanes, run)
-                )
-                working += count * operand.bytes
-            else:
-                working += self._working_bytes(pattern, tiling, task, operand.bytes)
-        root, pattern = self.held[0]
-        stores = self._vectors(pattern, tiling) * len(root.op.outputs)
-        once[1] += stores * (1 if pattern.stride(tiling.lane_axis, root.strides) == 1 else self.lanes * 1.2)
-        far += (
-            pattern.count(task)
-            * root.bytes
-            * (1 + _RUN_BYTES / (run_length(pattern.extents(task), root) * root.bytes))
-        )
-        live += max(passing) + sum(sorted(loaded)[:-1]) + 1
-        (step if anchor else once)[1] += 2 * max(live - cpu.registers, 0)
-        # A step waits for the one before, unless other accumulators keep the core busy.
-        each_step = blend(step[0] + 0.25, step[1], _LATENCY * terms) if anchor else 0
-        tile = blend(*once) + steps * each_step + (20 if anchor else 0)
-        size = 2 * max(step[0], once[0] / 2) / _MOST_UNROLLED
-        pieces = math.prod(tiling.tasks[rank:])
-        counts = [math.ceil(a / b) for a, b in zip(extents[:rank], task, strict=False)]
-        tiles = math.prod(math.ceil(a / b) for a, b in zip(extents[:rank], tiling.registers, strict=False))
-        tasks = math.prod(counts)
-        crowding = working / cpu.second_cache
-        far *= 1 + 8 * max(crowding - 0.6, 0) * (1 + math.prod(tiling.tasks[:rank]) / 16)
-        near = 2 * working * (working > cpu.first_cache) / _NEAR_BYTES_PER_CYCLE
-        busy = tiles * tile + tasks * (filling + near + 60)
-        total = pieces * (
-            blend(busy, tasks * far / _FAR_BYTES_PER_CYCLE) + 0.1 * tasks * far / _FAR_BYTES_PER_CYCLE
-        )
+    def _store(self) -> None:
+        root, pattern = self.group.root, self.group.members[self.group.root]
+        is_straight = pattern.stride(self.tiling.lane_axis, root.strides) == 1
+        stores = self._vectors(pattern) * len(root.op.outputs)
+        self.loads[0] += stores * (W["store"] if is_straight else self.layout.lanes * 1.2)
+        run = run_length(pattern.extents(self.task), root) * root.bytes
+        self.far += pattern.count(self.task) * root.bytes * (1 + W["run"] / run)
+
+    def cycles(self) -> float:
+        group, cpu, tiling, rank = self.group, self.cpu, self.tiling, self.group.rank
+        arithmetic, loads, has_loop = self.arithmetic, self.loads.copy(), group.anchor is not None
+        loads[has_loop] += W["spill"] * max(self.registers - cpu.registers, 0)
+        tile = blend(arithmetic[0], loads[0])
+        if has_loop:
+            # A step waits for the one before, unless other accumulators keep the core busy.
+            step = blend(arithmetic[1] + W["loop"], loads[1], _LATENCY * self.terms)
+            tile += W["tile"] + blend(self.steps * step, self.streamed / W["near"])
+        size = 2 * max(arithmetic[1], 0 if has_loop else arithmetic[0] / 2) / _MOST_UNROLLED
+        tiles = math.prod(math.ceil(a / b) for a, b in zip(group.extents[:rank], tiling.registers, strict=False))
+        tasks = math.prod(math.ceil(a / b) for a, b in zip(group.extents[:rank], self.task, strict=False))
+        crowding = max(self.working / cpu.second_cache - W["at"], 0) * (1 + math.prod(tiling.tasks[:rank]) / 16)
+        waiting = tasks * self.far * (1 + W["crowd"] * crowding) / W["mem"]
+        near = 2 * self.working * (self.working > cpu.first_cache) / W["near"]
+        busy = tiles * tile + tasks * (self.filling + near + W["task"])
+        total = math.prod(tiling.tasks[rank:]) * (blend(busy, waiting) + W["overlap"] * waiting)
         if cpu.repays_threads(total):
-            total *= (math.ceil(tasks / cpu.cores) + 0.25) / tasks
-        return total * max(size, 1) ** 2
+            total *= (math.ceil(tasks / cpu.cores) + W["tail"]) / tasks
+        return total * (1 + W["big"] * size) * max(size, 1) ** 2
 
-    def _may_cut_reduction(self) -> bool:
-        """Whether a long reduction can be done piece by piece, so that a piece of each operand stays cached."""
-        group, anchor = self.group, self.group.anchor
-        if anchor is None or anchor.steps * 4 * self.cpu.vector_bytes < self.cpu.second_cache / 4:
-            return False
-        return anchor.may_regroup and not self.stored and len(group.members) - (anchor is not group.root) == 1
 
-    def _ranked_along(self, lane_axis: int) -> list[tuple[float, Tiling]]:
-        group, rank, count = self.group, self.group.rank, len(self.group.extents)
-        extents, anchor = group.extents, group.anchor
-        vectors = [min(self.lanes * n, extents[lane_axis]) for n in (1, 2, 3, 4, 6, 8)]
-        registers = [
-            sorted(set(vectors))
-            if axis == lane_axis
-            else sorted({*factors(extent, 12), min(extent, 6), min(extent, 3)})
-            for axis, extent in enumerate(extents[:rank])
-        ]
-        for axis in range(rank, count):
-            is_free = axis == count - 1 or (anchor is not None and anchor.may_reorder)
-            is_nested = any(group.is_inner(pattern) for pattern in group.members.values())
-            whole = [extents[axis]] if extents[axis] <= SHORT_REDUCTION else []
-            registers.append(
-                [1, *(factors(extents[axis], 8)[1:] if is_nested else whole)] if is_free else [1]
-            )
-        tasks = [[2**power for power in range(extent.bit_length() + 1)] for extent in extents[:rank]]
-        tasks += [
-            factors(extent, 4096) if axis == 0 and self._may_cut_reduction() else [1]
-            for axis, extent in enumerate(extents[rank:])
-        ]
-        packs = [
-            [0, 1] if each.is_cacheable and each.pattern.dims and not set(each.users) & self.stored else [0]
-            for each in group.operands
-        ]
+def _may_cut_reduction(layout: Layout) -> bool:
+    """Whether a long reduction can be done piece by piece, so that a piece of each operand stays cached."""
+    group, anchor, cpu = layout.group, layout.group.anchor, layout.cpu
+    if anchor is None or anchor.steps * 4 * cpu.vector_bytes < cpu.second_cache / 4:
+        return False
+    return anchor.may_regroup and len(group.members) - (anchor is not group.root) == 1
 
-        def tiling(setting: Setting) -> Tiling:
-            # A task is no larger than the tensor.
-            tiles = [
-                min(n, math.ceil(extent / size))
-                for n, extent, size in zip(setting[count:], extents, setting, strict=False)
-            ]
-            return Tiling(lane_axis, setting[:count], tiles, setting[2 * count :])
 
-        search = Search(
-            [*registers, *tasks, *packs],
-            [range(count), range(count, 2 * count)],
-            lambda x: self.cost(tiling(x)),
-        )
+def options(layout: Layout, lane_axis: int) -> list[list[int]]:
+    """The values that each number of a tiling may take."""
+    group, rank, extents = layout.group, layout.group.rank, layout.group.tileable_extents
+    registers = [sorted({*factors(extent, 12), min(extent, 6), min(extent, 14)}) for extent in extents[:rank]]
+    registers[lane_axis] = sorted({min(layout.lanes * n, extents[lane_axis]) for n in (1, 2, 3, 4, 6, 8)})
+    is_nested = any(map(group.is_inner, group.members.values()))
+    for extent in extents[rank:]:
+        registers.append(factors(extent, 8) if is_nested else sorted({1, extent if extent <= SHORT_REDUCTION else 1}))
+    tasks = [[2**power for power in range(extent.bit_length() + 1)] for extent in extents[:rank]]
+    tasks += [[1] for _ in extents[rank:]]
+    if _may_cut_reduction(layout):
+        tasks[rank] = factors(group.extents[rank], 4096)
+    packs = [
+        [0, 1] if each.is_cacheable and each.pattern.dims and set(each.users).isdisjoint(layout.stored) else [0]
+        for each in group.operands
+    ]
+    return [*registers, *tasks, [1, 2, 4] if layout.stored else [1], *packs]
+
+
+def tiling_of(group: Group, lane_axis: int, setting: Setting) -> Tiling:
+    count = len(group.extents)
+    # A task is no larger than the tensor.
+    sizes = zip(setting[count:], group.extents, setting, strict=False)
+    tasks = tuple(min(number, math.ceil(extent / size)) for number, extent, size in sizes)
+    return Tiling(lane_axis, setting[:count], tasks, setting[2 * count], setting[2 * count + 1 :])
+
+
+def _ranked_along(layout: Layout, lane_axis: int) -> list[tuple[float, Tiling]]:
+    group, rank, count = layout.group, layout.group.rank, len(layout.group.extents)
+    search = Search(
+        options(layout, lane_axis),
+        [range(count), range(count, 2 * count)],
+        lambda setting: Demand(layout, tiling_of(group, lane_axis, setting)).cycles(),
+    )
+    others = [axis for axis in range(rank) if axis != lane_axis and group.extents[axis] > 1]
+    packs = [int(lane_axis in each.pattern.axes and (each.is_inner or each.is_invariant)) for each in group.operands]
+    for vectors, rows in ((2, 4), (layout.cpu.registers // 8, 6))[: 1 + bool(group.anchor)]:
         tile = [1] * count
-        tile[lane_axis] = 2 * self.lanes
-        for axis in [axis for axis in range(rank) if axis != lane_axis and extents[axis] > 1][-1:]:
-            tile[axis] = 4
-        reused = [int(in_loop and lane_axis in each.pattern.axes) for each, in_loop in self.operands]
-        search.climb([*tile, *[8] * rank, *[1] * (count - rank), *reused])
-        return [(cost, tiling(setting)) for cost, setting in search.ranked()]
-
-    def ranked(self) -> list[tuple[float, Tiling]]:
-        group = self.group
-        axes = [axis for axis in range(group.rank) if group.extents[axis] > 1] or [0]
-        others = sorted(axes[:-1], key=lambda axis: -group.extents[axis])[:1]
-        is_settled = group.extents[axes[-1]] >= 4 * self.lanes and all(
-            abs(each.pattern.stride(axes[-1], each.node.strides)) <= 1 for each in group.operands
-        )
-        found = [
-            each for axis in (axes[-1], *([] if is_settled else others)) for each in self._ranked_along(axis)
-        ]
-        return sorted(found, key=lambda each: each[0])
+        tile[lane_axis] = vectors * layout.lanes
+        for axis in others[-1:]:
+            tile[axis] = rows
+        search.climb([*tile, *[8] * rank, *[1] * (count - rank), 2, *packs])
+    return [(cost, tiling_of(group, lane_axis, setting)) for cost, setting in search.ranked()]
 
 
+def ranked(layout: Layout) -> list[tuple[float, Tiling]]:
+    """Tilings with their cycles, the best first."""
+    group, extents = layout.group, layout.group.tileable_extents
+    *others, last = [axis for axis in range(group.rank) if extents[axis] > 1] or [0]
+    is_settled = extents[last] >= 4 * layout.lanes and all(
+        abs(each.pattern.stride(last, each.node.strides)) <= 1 for each in group.operands
+    )
+    axes = [last, *sorted(others, key=lambda axis: -extents[axis])[: not is_settled]]
+    return sorted((each for axis in axes for each in _ranked_along(layout, axis)), key=lambda each: each[0])

@@ -32,8 +32,8 @@ def _schedule_on_cpu(group: Group | Node, cpu: Cpu) -> None:
     elif group.kept is not None:
         rows.rows_on_cpu(group, cpu)
     else:
-        model = cpu_model.Model(group, cpu)
-        tile_on_cpu(model, model.ranked()[0][1])
+        layout = cpu_model.Layout(group, cpu)
+        tile_on_cpu(layout, cpu_model.ranked(layout)[0][1])
 
 
 def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:

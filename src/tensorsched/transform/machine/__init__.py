@@ -18,6 +18,7 @@ from tensorsched.transform.machine.lanes import split_lanes
 from tensorsched.transform.machine.library import lower_maths
 from tensorsched.transform.machine.naming import name_values
 from tensorsched.transform.machine.numbers import lower_numbers
+from tensorsched.transform.machine.odd_widths import cut_odd_widths
 from tensorsched.transform.machine.packing import lower_packing
 from tensorsched.transform.machine.stages import outline_stages
 from tensorsched.transform.machine.storage import lower_storage
@@ -39,6 +40,7 @@ PASSES: tuple[tuple[Callable[[Function, Unit], Function], tuple[str, ...]], ...]
     (lower_packing, _C_FAMILY),
     (split_lanes, _C_FAMILY),
     (lower_kernel_memory, _GPU),
+    (cut_odd_widths, ("llvm",)),
     (choose_vector_accesses, ("llvm",)),
     (lower_maths, _ALL),
     (lower_numbers, _ALL),  # The passes below must not add arithmetic that can wrap or trap.

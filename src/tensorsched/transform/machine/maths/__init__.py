@@ -1,4 +1,4 @@
-"""Maths functions as inline, branch-free IR, because LLVM brings no vector maths library.
+"""Maths functions as inline IR, because LLVM brings no vector maths library.
 
 Each one reduces its argument to a short interval, evaluates a polynomial there, and undoes the reduction.
 docs/numbers.md lists their accuracy.
@@ -11,11 +11,22 @@ from collections.abc import Callable
 from tensorsched.tir import maths
 from tensorsched.tir.expr import Call, PrimExpr
 from tensorsched.transform.machine.maths import exponential, logarithm, trigonometry
-from tensorsched.transform.machine.maths.floats import divide, fraction_bits
+from tensorsched.transform.machine.maths.floats import bits_of, divide, fma, fraction_bits, from_bits, rarely
 
 
 def _rsqrt(x: PrimExpr) -> PrimExpr:
-    return divide(1.0, maths.sqrt(x))
+    """A root and a division take as long as thirty multiplications, so float32 refines a guess instead."""
+    exact = divide(1.0, maths.sqrt(x))
+    if x.dtype.bits != 32:
+        return exact
+    # Halving the bits halves the exponent. Both constants make the error after Newton's step least: 0.09%.
+    guess = from_bits(0x5F0B3800 - (bits_of(x) >> 1))
+    near = guess * fma(x * guess, -guess, 1.891)
+    error = fma(x * near, -near, 1.0)
+    refined = fma(near * error, fma(error, 0.375, 0.5), near)  # The series of (1 - error) ** -0.5.
+    # Only the bits of a positive normal number lie in this range, which wraps around to begin at the least.
+    is_special = bits_of(x) + 0x7F800000 >= -0x01000000
+    return rarely(is_special, exact, refined)
 
 
 def _round(x: PrimExpr) -> PrimExpr:

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsched.tir.dtype import FLOAT64, DataType
+from tensorsched.tir.dtype import BOOL, FLOAT64, DataType
 from tensorsched.tir.expr import Call, Div, PrimExpr, Select
-from tensorsched.tir.operators import cast, const, promote, reinterpret
+from tensorsched.tir.operators import cast, const, if_then_else, promote, reinterpret
 from tensorsched.transform.machine.maths.coefficients import COEFFICIENTS
 
 
@@ -49,6 +49,13 @@ def divide(a: Any, b: Any) -> PrimExpr:
 
 def choose(condition: PrimExpr, a: Any, b: Any) -> PrimExpr:
     return Select(condition, *promote(a, b))
+
+
+def rarely(condition: PrimExpr, slow: PrimExpr, usual: PrimExpr) -> PrimExpr:
+    """A choice that works out `slow` only if some lane needs it."""
+    if condition.dtype.lanes == 1:
+        return if_then_else(condition, slow, usual)
+    return if_then_else(Call(BOOL, "tir.any_lane", [condition]), Select(condition, slow, usual), usual)
 
 
 def at_most(x: PrimExpr, limit: float) -> PrimExpr:

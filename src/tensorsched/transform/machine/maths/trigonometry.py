@@ -18,6 +18,7 @@ from tensorsched.transform.machine.maths.floats import (
     minus_multiple,
     nearest_whole,
     odd_series,
+    rarely,
     polynomial,
     widened,
 )
@@ -43,10 +44,7 @@ def _turned_sine(turns: PrimExpr, sine: PrimExpr, cosine: PrimExpr) -> PrimExpr:
 
 def _unless_huge(name: str, x: PrimExpr, inline: PrimExpr) -> PrimExpr:
     """`inline`, but the C library's answer in the lanes, if any, whose angle is too large for it."""
-    is_huge, library = maths.abs(x) > _LARGEST_ANGLE, Call(x.dtype, name, [x])
-    if x.dtype.lanes == 1:
-        return if_then_else(is_huge, library, inline)
-    return if_then_else(Call(BOOL, "tir.any_lane", [is_huge]), Select(is_huge, library, inline), inline)
+    return rarely(maths.abs(x) > _LARGEST_ANGLE, Call(x.dtype, name, [x]), inline)
 
 
 def sin(x: PrimExpr) -> PrimExpr:
