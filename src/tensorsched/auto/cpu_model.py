@@ -6,6 +6,7 @@ working set should stay in the core's second cache; what comes from further away
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,10 +18,10 @@ from tensorsched.auto.patterns import Pattern, run_length
 from tensorsched.auto.search import Search, Setting, blend, factors
 
 _LATENCY = 4
-_LINE, _PAGE = 64, 4096
+_LINE, _PAGE, _WAYS = 64, 4096, 6
+LONGEST_UNROLLED = 9  # Steps of a nested reduction.
 _MOST_UNROLLED = 400  # Vector operations in a loop.
-W = dict(shifted=0.9, gather=0.6, far=2.0, near=32, mem=6, run=192, spill=1.5, tile=20, task=60, fill=1.5, trans=1.0, crowd=8, at=0.6,
-  overlap=0.1, tail=0.25, loop=0.5, row=3, big=0.05, alias=1.0, store=1.0, l1=1.0,sl=0.75)
+W = dict(shifted=0.9, gather=1, far=1.5, near=32, mem=10, run=256, spill=1.6, tile=15, task=60, fill=1.5, trans=1.0, crowd=8, at=0.65, overlap=0.1, tail=0.25, loop=0.4, row=3, big=0.15, alias=1.0, store=1.5, l1=1.2,sl=1.4,ways=0.3,lat=3,scatter=3,near2=100)
 
 
 class Tiling(NamedTuple):
@@ -74,9 +75,12 @@ class Demand:
         # For the rest of a tile, and for one step of the anchor's loop.
         self.arithmetic, self.loads = [4.0, 0.0], [0.0, 0.0]
         self.filling, self.working, self.far = 0.0, 0.0, 0.0  # Of a task: cycles, and bytes twice.
+        self.code = 0.0  # Vector operations in the text of the innermost loop.
         self.streamed = 0.0  # Bytes that a tile reads from the second cache.
         self.registers = 1 + self._compute()
-        self.registers += sum(sorted(map(self._load, self.group.operands, tiling.packed))[:-1])
+        self.registers += self._operand_registers()
+        for operand, is_packed in zip(self.group.operands, tiling.packed, strict=True):
+            self._load(operand, is_packed)
         self._store()
 
     def _vectors(self, pattern: Pattern) -> int:
@@ -93,7 +97,11 @@ class Demand:
                     self.loads[any(map(group.in_loop, readers))] += vectors * W["sl"]
                 continue
             repeats = self.terms if node is group.anchor else node.steps
-            self.arithmetic[group.in_loop(node)] += vectors * node.operations * repeats / 2
+            work = vectors * node.operations / 2
+            is_rolled = node is not group.anchor and node.steps > LONGEST_UNROLLED
+            self.arithmetic[group.in_loop(node)] += repeats * (blend(work, _LATENCY) if is_rolled else work)
+            if group.in_loop(node) or group.anchor is None:
+                self.code += 2 * work * (1 if is_rolled else repeats)
             if node is group.anchor:
                 kept = vectors * len(node.op.outputs)
             elif node.is_reduction:
@@ -122,8 +130,7 @@ class Demand:
         is_far = step * operand.bytes >= _PAGE / 8
         return cycles * (1 + W["far"] * is_far) + operand.operations * 0.7
 
-    def _load(self, operand: Operand, is_packed: int) -> int:
-        """Count an operand's way to the arithmetic. Returns the registers that it takes in one step."""
+    def _load(self, operand: Operand, is_packed: int) -> None:
         pattern, tiling, rank = operand.pattern, self.tiling, self.group.rank
         extents, in_loop = pattern.extents(self.task), operand.is_inner or operand.is_invariant
         size, run = math.prod(extents) * operand.bytes, run_length(extents, operand.node)
@@ -132,17 +139,36 @@ class Demand:
             self.loads[in_loop] += self._vectors(pattern) * self._load_cycles(operand, bool(is_packed))
         stride = pattern.stride(tiling.lane_axis, operand.node.strides)
         if is_packed:
-            each = W["trans"] if stride not in (0, 1) else (W["fill"] + operand.operations) / min(self.layout.lanes, run)
+            each = (W["fill"] + operand.operations) / min(self.layout.lanes, run)
+            if stride not in (0, 1):  # Each element goes to a line of its own, and those must stay cached.
+                each = W["trans"] * max(run * tiling.registers[tiling.lane_axis] * operand.bytes / self.cpu.first_cache, 1) ** 0.5
             self.filling += math.prod(extents) * each
-        elif stride not in (0, 1) and not in_loop:
-            # Lanes that each read another row need those lines to last until their neighbours' turn.
-            self.far += size * W["alias"] * (abs(stride) * operand.bytes >= _PAGE / 8)
+        elif self._clashes(pattern, operand.node):
+            self.loads[in_loop] += W["ways"] * pattern.count(self.tiling.registers) * (1 if stride == 0 else W["alias"])
         reused = size if is_packed else self._reused(pattern) * operand.bytes
         self.working += reused
         if operand.is_inner and reused > W["l1"] * self.cpu.first_cache:
-            self.streamed += pattern.count([*tiling.registers[:rank], *self.task[rank:]]) * operand.bytes
-        step = [*tiling.registers[:rank], *[1] * len(self.task[rank:])]
-        return self.layout.vectors(pattern, step, tiling.lane_axis) * operand.is_inner
+            strip = pattern.extents([*tiling.registers[:rank], *self.task[rank:]])
+            is_astride = pattern.has_halo and stride
+            row = math.ceil(strip[-1] * operand.bytes / _LINE + bool(is_astride)) * _LINE
+            self.streamed += math.prod(strip[:-1]) * row if is_astride else math.prod(strip) * operand.bytes
+
+    def _operand_registers(self) -> int:
+        """The largest operand of a step passes through one register, while the others are held."""
+        tile, rank = self.tiling.registers, self.group.rank
+        patterns = [operand.pattern for operand in self.group.operands if operand.is_inner]
+        term = [*tile[:rank], *[1] * len(tile[rank:])]
+        each = [self.layout.vectors(pattern, term, self.tiling.lane_axis) for pattern in patterns]
+        # What neighbouring terms share is held from one to the next.
+        pairs = zip(patterns, each, strict=True)
+        shared = sum(alone for pattern, alone in pairs if alone < self._vectors(pattern) < alone * self.terms)
+        return shared or sum(sorted(each)[:-1])
+
+    def _clashes(self, pattern: Pattern, node: Node) -> bool:
+        """Whether a tile has more rows in one set of the first cache than the set has ways."""
+        pairs = zip(pattern.extents(self.tiling.registers), node.strides, strict=True)
+        periods = [(extent, math.gcd(int(stride) * node.bytes, _PAGE)) for extent, stride in pairs if stride > 1]
+        return math.prod(max(extent * period / _PAGE, 1) for extent, period in periods) > _WAYS
 
     def _reused(self, pattern: Pattern) -> int:
         """How many elements of an operand must stay cached for the task's tiles to reuse them."""
@@ -155,9 +181,10 @@ class Demand:
 
     def _store(self) -> None:
         root, pattern = self.group.root, self.group.members[self.group.root]
-        is_straight = pattern.stride(self.tiling.lane_axis, root.strides) == 1
+        stride = pattern.stride(self.tiling.lane_axis, root.strides)
         stores = self._vectors(pattern) * len(root.op.outputs)
-        self.loads[0] += stores * (W["store"] if is_straight else self.layout.lanes * 1.2)
+        each_lane = W["scatter"] if stride * root.bytes >= _LINE else 1.2
+        self.loads[0] += stores * (W["store"] if stride == 1 else self.layout.lanes * each_lane)
         run = run_length(pattern.extents(self.task), root) * root.bytes
         self.far += pattern.count(self.task) * root.bytes * (1 + W["run"] / run)
 
@@ -168,14 +195,14 @@ class Demand:
         tile = blend(arithmetic[0], loads[0])
         if has_loop:
             # A step waits for the one before, unless other accumulators keep the core busy.
-            step = blend(arithmetic[1] + W["loop"], loads[1], _LATENCY * self.terms)
+            step = blend(arithmetic[1] + W["loop"], loads[1], W["lat"] * self.terms)
             tile += W["tile"] + blend(self.steps * step, self.streamed / W["near"])
-        size = 2 * max(arithmetic[1], 0 if has_loop else arithmetic[0] / 2) / _MOST_UNROLLED
+        size = self.code / (_MOST_UNROLLED if has_loop else 2 * _MOST_UNROLLED)
         tiles = math.prod(math.ceil(a / b) for a, b in zip(group.extents[:rank], tiling.registers, strict=False))
         tasks = math.prod(math.ceil(a / b) for a, b in zip(group.extents[:rank], self.task, strict=False))
         crowding = max(self.working / cpu.second_cache - W["at"], 0) * (1 + math.prod(tiling.tasks[:rank]) / 16)
         waiting = tasks * self.far * (1 + W["crowd"] * crowding) / W["mem"]
-        near = 2 * self.working * (self.working > cpu.first_cache) / W["near"]
+        near = self.working * (self.working > cpu.first_cache) / W["near2"]
         busy = tiles * tile + tasks * (self.filling + near + W["task"])
         total = math.prod(tiling.tasks[rank:]) * (blend(busy, waiting) + W["overlap"] * waiting)
         if cpu.repays_threads(total):
@@ -191,10 +218,17 @@ def _may_cut_reduction(layout: Layout) -> bool:
     return anchor.may_regroup and len(group.members) - (anchor is not group.root) == 1
 
 
+def _packing(layout: Layout, lane_axis: int, operand: Operand) -> list[int]:
+    if not (operand.is_cacheable and operand.pattern.dims and set(operand.users).isdisjoint(layout.stored)):
+        return [0]
+    # Lanes that each follow their own row are more streams than a core can prefetch.
+    return [1] if abs(operand.pattern.stride(lane_axis, operand.node.strides)) * operand.bytes >= 1024 else [0, 1]
+
+
 def options(layout: Layout, lane_axis: int) -> list[list[int]]:
     """The values that each number of a tiling may take."""
     group, rank, extents = layout.group, layout.group.rank, layout.group.tileable_extents
-    registers = [sorted({*factors(extent, 12), min(extent, 6), min(extent, 14)}) for extent in extents[:rank]]
+    registers = [sorted({*factors(extent, 14), *(min(extent, size) for size in (3, 6, 12))}) for extent in extents[:rank]]
     registers[lane_axis] = sorted({min(layout.lanes * n, extents[lane_axis]) for n in (1, 2, 3, 4, 6, 8)})
     is_nested = any(map(group.is_inner, group.members.values()))
     for extent in extents[rank:]:
@@ -203,10 +237,7 @@ def options(layout: Layout, lane_axis: int) -> list[list[int]]:
     tasks += [[1] for _ in extents[rank:]]
     if _may_cut_reduction(layout):
         tasks[rank] = factors(group.extents[rank], 4096)
-    packs = [
-        [0, 1] if each.is_cacheable and each.pattern.dims and set(each.users).isdisjoint(layout.stored) else [0]
-        for each in group.operands
-    ]
+    packs = [_packing(layout, lane_axis, operand) for operand in group.operands]
     return [*registers, *tasks, [1, 2, 4] if layout.stored else [1], *packs]
 
 
@@ -218,6 +249,21 @@ def tiling_of(group: Group, lane_axis: int, setting: Setting) -> Tiling:
     return Tiling(lane_axis, setting[:count], tasks, setting[2 * count], setting[2 * count + 1 :])
 
 
+def _register_tiles(layout: Layout, lane_axis: int, choices: Sequence[Sequence[int]]) -> list[Setting]:
+    """The largest tiles that fit the registers. They span only the last few axes."""
+    rank, tiles = layout.group.rank, [((), 1)]
+    spanned = [axis for axis in range(rank) if len(choices[axis]) > 1][-4:]
+    for axis, sizes in enumerate(choices[:rank]):
+        unit = layout.lanes if axis == lane_axis else 1
+        sizes = sizes if axis in spanned or axis == lane_axis else sizes[:1]
+        grown = [((*tile, size), count * math.ceil(size / unit)) for tile, count in tiles for size in sizes]
+        tiles = [each for each in grown if each[1] < layout.cpu.registers]
+    if layout.group.anchor is None or any(map(layout.group.is_inner, layout.group.members.values())):
+        tiles = [each for each in tiles if each[1] <= 8]
+    tiles.sort(key=lambda each: -each[1])
+    return [(*tile, *terms) for tile, _ in tiles[:60] for terms in itertools.islice(itertools.product(*(each[:2] for each in choices[rank:])), 4)]
+
+
 def _ranked_along(layout: Layout, lane_axis: int) -> list[tuple[float, Tiling]]:
     group, rank, count = layout.group, layout.group.rank, len(layout.group.extents)
     search = Search(
@@ -225,14 +271,15 @@ def _ranked_along(layout: Layout, lane_axis: int) -> list[tuple[float, Tiling]]:
         [range(count), range(count, 2 * count)],
         lambda setting: Demand(layout, tiling_of(group, lane_axis, setting)).cycles(),
     )
-    others = [axis for axis in range(rank) if axis != lane_axis and group.extents[axis] > 1]
     packs = [int(lane_axis in each.pattern.axes and (each.is_inner or each.is_invariant)) for each in group.operands]
-    for vectors, rows in ((2, 4), (layout.cpu.registers // 8, 6))[: 1 + bool(group.anchor)]:
-        tile = [1] * count
-        tile[lane_axis] = vectors * layout.lanes
-        for axis in others[-1:]:
-            tile[axis] = rows
-        search.climb([*tile, *[8] * rank, *[1] * (count - rank), 2, *packs])
+
+    def start(tile: Setting) -> Setting:
+        sides = [max((256 if axis == lane_axis else 32) // size, 1) for axis, size in enumerate(tile[:rank])]
+        return search.nearest([*tile, *sides, *[1] * (count - rank), 4, *packs])
+
+    # No path of small moves leads from one good register tile to another, so each that fits is tried.
+    for tile in sorted(_register_tiles(layout, lane_axis, search.options[:count]), key=lambda x: search.cost_of(start(x)))[:3]:
+        search.climb(start(tile))
     return [(cost, tiling_of(group, lane_axis, setting)) for cost, setting in search.ranked()]
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsched.auto.cpu_model import Demand, Layout, Tiling
+from tensorsched.auto.cpu_model import LONGEST_UNROLLED, Demand, Layout, Tiling
 from tensorsched.auto.flow import Node
 from tensorsched.auto.groups import Operand
 from tensorsched.auto.loops import Site, arrange, by_level, cut, fused, moved_last, present, stage_of, store_in_order, unroll
@@ -143,7 +143,7 @@ def tile_on_cpu(layout: Layout, tiling: Tiling) -> None:
             stage.compute_at(*anchor_site)
         else:
             _in_registers(stage, lanes[node], stage.op.reduce_axis)
-            unroll(stage, stage.op.reduce_axis if node.steps <= 9 else [])
+            unroll(stage, stage.op.reduce_axis if node.steps <= LONGEST_UNROLLED else [])
             stage.compute_at(*(step_site if group.is_inner(group.members[node]) else tile_site))
     for operand, stage in packs.items():
         stage.compute_at(*(pack_site if operand.is_inner else task_site))

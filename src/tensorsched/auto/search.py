@@ -40,7 +40,10 @@ class Search:
     def _nearest(self, knob: int, wanted: float) -> int:
         return min(self.options[knob], key=lambda option: abs(math.log((option + 0.01) / (wanted + 0.01))))
 
-    def _cost_of(self, setting: Setting) -> float:
+    def nearest(self, wanted: Sequence[float]) -> Setting:
+        return tuple(self._nearest(knob, value) for knob, value in enumerate(wanted))
+
+    def cost_of(self, setting: Setting) -> float:
         if setting not in self.costs:
             self.costs[setting] = self.cost(setting)
         return self.costs[setting]
@@ -55,14 +58,14 @@ class Search:
             yield tuple(traded)
 
     def climb(self, start: Sequence[float]) -> None:
-        best, previous = tuple(self._nearest(knob, value) for knob, value in enumerate(start)), None
+        best, previous = self.nearest(start), None
         while best != previous:
             previous = best
             for knob, options in enumerate(self.options):
                 turned = ((*best[:knob], option, *best[knob + 1 :]) for option in options)
-                best = min((best, *turned), key=self._cost_of)
+                best = min((best, *turned), key=self.cost_of)
             if best == previous:
-                best = min((best, *self._trades(best)), key=self._cost_of)
+                best = min((best, *self._trades(best)), key=self.cost_of)
 
     def ranked(self) -> list[tuple[float, Setting]]:
         """Every setting that has been tried, cheapest first."""

@@ -25,12 +25,16 @@ class Split(NamedTuple):
     def overshoots(self, extents: Mapping[IterVar, Form]) -> bool:
         return extents[self.outer] * extents[self.inner] != extents[self.parent]
 
+    def overhang(self, facts: Facts, extents: Mapping[IterVar, Form], outer: Form) -> Form | None:
+        """If the last piece is shifted: how far the piece number `outer` would begin past that one's start."""
+        if not (self.shifts_last and self.overshoots(extents)):
+            return None
+        return outer * extents[self.inner] - facts.maximum(extents[self.parent] - extents[self.inner], ZERO)
+
     def start(self, facts: Facts, extents: Mapping[IterVar, Form], outer: Form) -> Form:
         """Where the piece number `outer` begins."""
-        start = outer * extents[self.inner]
-        if not (self.shifts_last and self.overshoots(extents)):
-            return start
-        return facts.minimum(start, facts.maximum(extents[self.parent] - extents[self.inner], ZERO))
+        start, overhang = outer * extents[self.inner], self.overhang(facts, extents, outer)
+        return start if overhang is None else facts.minimum(start, start - overhang)
 
 
 class Fuse(NamedTuple):
@@ -49,17 +53,17 @@ Relation = Split | Fuse
 
 
 class Tail(NamedTuple):
-    """A split that overshoots: only iterations with `first <= position < extent` are wanted."""
+    """A split that overshoots: only iterations with `position < extent` are wanted."""
 
     axis: IterVar
     position: Form
     extent: Form
-    first: Form | None = None
+    newness: Form | None = None  # Negative where a shifted piece meets what the piece before it has done.
 
     @property
     def margins(self) -> list[Form]:
-        """Forms that are not negative in those iterations."""
-        return [self.extent - self.position - 1] + ([] if self.first is None else [self.position - self.first])
+        """Forms that are not negative in the wanted iterations."""
+        return [self.extent - self.position - 1] + ([] if self.newness is None else [self.newness])
 
 
 def extents_of(
@@ -96,8 +100,9 @@ def positions_of(
             parent, outer, inner = relation[:3]
             positions[parent] = relation.start(facts, extents, positions[outer]) + positions[inner]
             if relation.overshoots(extents):
-                first = positions[outer] * extents[inner] if relation.shifts_last else None
-                tails.append(Tail(parent, positions[parent], extents[parent], first))
+                overhang = relation.overhang(facts, extents, positions[outer])
+                newness = None if overhang is None else positions[inner] - overhang
+                tails.append(Tail(parent, positions[parent], extents[parent], newness))
         else:
             rest = positions[relation.fused]
             for part in reversed(relation.parts):
