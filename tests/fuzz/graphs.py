@@ -11,7 +11,24 @@ from .indices import Size, Space, derived_shape, fixed, listed
 from .terms import Term
 
 _HEADER = ["import numpy as np", "import tensorsched as ts", "from tensorsched import te, tir", ""]
-_EXTENTS = {4: 6, 2: 3, 3: 6, 5: 6, 6: 3, 7: 6, 8: 6, 12: 3, 13: 5, 16: 4, 17: 3, 31: 2, 64: 1, 67: 1, 1: 5, 0: 1}
+_EXTENTS = {
+    4: 6,
+    2: 3,
+    3: 6,
+    5: 6,
+    6: 3,
+    7: 6,
+    8: 6,
+    12: 3,
+    13: 5,
+    16: 4,
+    17: 3,
+    31: 2,
+    64: 1,
+    67: 1,
+    1: 5,
+    0: 1,
+}
 # With these, an automatic schedule has several tiles, threads and long reductions.
 _LARGE_EXTENTS = {64: 5, 3: 4, 37: 5, 48: 3, 100: 3, 131: 3, 256: 2, 9: 2, 16: 3, 1000: 1, 20011: 1, 1: 1}
 
@@ -191,7 +208,11 @@ class _Writer:
             self.stages.append(self.scan(name, main))
             return
         axes, reduced, indices = derived_shape(dice, main.shape, kind == "reduction")
-        if _count(axes.values()) > self.max_elements or _count(reduced.values()) > self.max_steps or len(axes) > 4:
+        if (
+            _count(axes.values()) > self.max_elements
+            or _count(reduced.values()) > self.max_steps
+            or len(axes) > 4
+        ):
             axes, reduced = dict(zip("ijxy", main.shape, strict=False)), {}
             indices = list(axes)
         space = Space(dice, self.sizes, axes | reduced)

@@ -9,7 +9,18 @@ from typing import Any
 from tensorsched.auto.cpu_model import LONGEST_UNROLLED, Demand, Layout, Tiling
 from tensorsched.auto.flow import Node
 from tensorsched.auto.groups import Operand
-from tensorsched.auto.loops import Site, arrange, by_level, cut, fused, moved_last, present, stage_of, store_in_order, unroll
+from tensorsched.auto.loops import (
+    Site,
+    arrange,
+    by_level,
+    cut,
+    fused,
+    moved_last,
+    present,
+    stage_of,
+    store_in_order,
+    unroll,
+)
 from tensorsched.te.stage import Stage
 from tensorsched.tir.axis import IterVar
 
@@ -53,7 +64,9 @@ def _in_registers(stage: Stage, along: int | None, *outer: Any) -> None:
     unroll(stage, axes, lanes=None if along is None else axes[-1])
 
 
-def _tile_loops(stage: Stage, axes: dict[int, IterVar], tiling: Tiling, tasks: Sequence[int]) -> list[list[Any]]:
+def _tile_loops(
+    stage: Stage, axes: dict[int, IterVar], tiling: Tiling, tasks: Sequence[int]
+) -> list[list[Any]]:
     """Split the loops of the group's spatial axes: over tasks, over a task's tiles, and within a tile."""
     parts = []
     for number in sorted(axes, key=lambda number: number == tiling.lane_axis):
@@ -69,7 +82,9 @@ def _for_whole_task(node: Node, layout: Layout, tiling: Tiling) -> None:
     stage, lanes = node.stage, layout.lanes
     extents = layout.group.members[node].extents(layout.task_tile(tiling))
     sizes = [tiling.rows, lanes * (2 if tiling.rows < 4 else 1)][2 - len(extents[-2:]) :]
-    parts = [cut(stage, *each) for each in zip(stage.op.axis[-2:], map(min, sizes, extents[-2:]), strict=True)]
+    parts = [
+        cut(stage, *each) for each in zip(stage.op.axis[-2:], map(min, sizes, extents[-2:]), strict=True)
+    ]
     outer, inner = by_level(parts, 2)
     arrange(stage, outer, stage.op.reduce_axis, inner)
     unroll(stage, stage.op.reduce_axis, inner, lanes=inner[-1] if inner else None)
@@ -103,7 +118,9 @@ def tile_on_cpu(layout: Layout, tiling: Tiling) -> None:
     stages = {node: node.stage for node in group.members}
     lanes = {node: pattern.dim_along(tiling.lane_axis) for node, pattern in group.members.items()}
     is_cut = math.prod(tiling.tasks[rank:]) > 1
-    epilogue = layout.vectors(group.members[group.root], tiling.registers, tiling.lane_axis) * group.root.operations
+    epilogue = (
+        layout.vectors(group.members[group.root], tiling.registers, tiling.lane_axis) * group.root.operations
+    )
     is_rolled = anchor not in (None, group.root) and len(stages) == 2 and epilogue > _LONGEST_EPILOGUE
     if anchor is not None and is_cut:
         length = math.ceil(layout.task_tile(tiling)[rank] / tiling.registers[rank]) * tiling.registers[rank]

@@ -10,11 +10,11 @@ from __future__ import annotations
 import math
 
 from tensorsched.auto.flow import SHORT_REDUCTION
-from tensorsched.auto.gpu_routes import SECTOR, WARP, Block, Route, Tiling
-from tensorsched.auto.groups import Group, Operand
+from tensorsched.auto.gpu_routes import SECTOR, WARP, Block, Route
+from tensorsched.auto.groups import Operand
 from tensorsched.auto.hardware import Gpu
 from tensorsched.auto.patterns import run_length
-from tensorsched.auto.search import IMPOSSIBLE, Search, Setting, factors
+from tensorsched.auto.search import IMPOSSIBLE
 
 _REGISTERS, _MOST_REGISTERS, _MOST_WARPS, _MOST_BLOCKS = 65536, 255, 64, 32
 _SQUEEZE = 0.93  # The share of its registers that a thread can be held to without spilling.
@@ -33,7 +33,8 @@ class Demand:
         pairs = list(zip(group.extents[rank:], tiling.registers[rank:], strict=True))
         self.steps = math.prod(math.ceil(extent / terms) for extent, terms in pairs)
         self.is_guarded = math.prod(tiling.registers[rank:]) > 1 and (
-            any(extent % terms for extent, terms in pairs) or bool(group.anchor and group.anchor.has_condition)
+            any(extent % terms for extent, terms in pairs)
+            or bool(group.anchor and group.anchor.has_condition)
         )
         self.once, self.step, self.filling = 20.0, 0.0, 0.0  # Instructions, by where they stand.
         self.wavefronts, self.traffic, self.shared_bytes = 0.0, 0.0, 0
@@ -94,7 +95,9 @@ class Demand:
         else:
             self.once += work
         times = block.panels if route.shared_bytes and operand.is_inner else 1
-        extents = pattern.extents([*block.tile[:rank], *(block.tile if times > 1 else self.group.extents)[rank:]])
+        extents = pattern.extents(
+            [*block.tile[:rank], *(block.tile if times > 1 else self.group.extents)[rank:]]
+        )
         if route.shared_bytes:
             self._fetch(route, extents, times)
         row = run_length(extents, operand.node) * operand.bytes
@@ -169,7 +172,9 @@ class Demand:
             return IMPOSSIBLE * excess
         copies, resident = math.prod(self.copies()), self.resident(gpu)
         instructions = self.once + self.steps * (self.step + 4 / copies) + self.filling
-        instructions *= 1 + 0.15 * self.is_guarded + 0.02 * max(self.step * copies, self.once) / _MOST_UNROLLED
+        instructions *= (
+            1 + 0.15 * self.is_guarded + 0.02 * max(self.step * copies, self.once) / _MOST_UNROLLED
+        )
         queued = math.ceil(block.count / gpu.multiprocessors)
         rounds = max(queued / resident, 1)
         memory = (self.group.bytes / gpu.multiprocessors + queued * self.wasted) / _MEMORY_BYTES_PER_CYCLE
@@ -181,48 +186,3 @@ class Demand:
             (0.7 * rounds + 0.3 * math.ceil(rounds)) * (1.5 * instructions + self.waits),
             memory * (1.4 - 0.4 * resident * warps / _MOST_WARPS),  # Few warps keep few loads in flight.
         )
-
-
-def _sharing(group: Group, operand: Operand) -> list[int]:
-    if not (operand.is_cacheable and operand.pattern.dims):
-        return [0]
-    # A loop cannot afford to wait for memory in each step, unless it goes over the same elements again.
-    is_renewed = operand.node.is_operand or (group.anchor is not None and max(group.anchor.reduce_shape) > 16)
-    return [1] if operand.is_inner and is_renewed else [0, 1]
-
-
-def options(group: Group) -> list[list[int]]:
-    """The values that each number of a tiling may take."""
-    extents = group.tileable_extents
-    # A longer run for each thread would spread a warp's stores thinly over many lines.
-    longest = [4 if axis == group.last and extent > 9 else 16 for axis, extent in enumerate(extents)]
-    patterns = [*group.members.values(), *(operand.pattern for operand in group.operands)]
-    has_halo = any(pattern.has_halo and group.last in pattern.axes for pattern in patterns)
-    return [
-        *map(factors, extents, longest),
-        *(factors(extent, 256) for extent in extents),
-        [1, 2, 4] if group.anchor and group.last is not None and not has_halo else [1],
-        *(_sharing(group, operand) for operand in group.operands),
-    ]
-
-
-def ranked(group: Group, gpu: Gpu) -> list[tuple[float, Tiling]]:
-    """Tilings with their cycles, the best first."""
-    count, extents = len(group.extents), group.tileable_extents
-
-    def tiling(setting: Setting) -> Tiling:
-        return Tiling(setting[:count], setting[count : 2 * count], setting[2 * count], setting[2 * count + 1 :])
-
-    trades = [[*range(count), 2 * count], range(count, 2 * count)]
-    trades += [[axis, count + axis] for axis in range(count)]
-    search = Search(options(group), trades, lambda each: Demand(Block(group, tiling(each))).cycles(gpu))
-    large = sorted((axis for axis in range(group.rank) if extents[axis] > 9), reverse=True)[:2]
-    for is_shared, registers, threads in ((0, (4, 2), (32, 4)), (1, (4, 8), (8, 16)), (1, (1, 4), (32, 8))):
-        tile = [extent if extent <= 9 and registers[0] == 1 else 1 for extent in extents]
-        lanes = [1] * count
-        for axis, size, number in zip(large, registers, threads, strict=False):
-            tile[axis], lanes[axis] = size, number if len(large) > 1 else 128
-        if count > group.rank:
-            lanes[-1] = 16 if is_shared else 1
-        search.climb([*tile, *lanes, registers[1] // 2, *[is_shared] * len(group.operands)])
-    return [(cost, tiling(setting)) for cost, setting in search.ranked()]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from tensorsched.auto.gpu_model import Demand
 from tensorsched.auto.gpu_routes import Block, Route, Tiling
 from tensorsched.auto.groups import Group
@@ -49,7 +47,11 @@ def _root_loops(root: Stage, block: Block, thread: IterVar) -> tuple[Site, Site]
     """The loops of a block and of a thread."""
     group, tiling, parts = block.group, block.tiling, []
     for number, axis in enumerate(root.op.axis):
-        sizes = tiling.repeats if number == group.last else 1, tiling.threads[number], tiling.registers[number]
+        sizes = (
+            tiling.repeats if number == group.last else 1,
+            tiling.threads[number],
+            tiling.registers[number],
+        )
         is_ragged = group.extents[number] % block.tile[number] != 0
         parts.append(cut(root, axis, *sizes, shift_last=is_ragged and block.may_shift(number)))
     blocks, repeats, threads, registers = by_level(parts, 4)
@@ -68,7 +70,9 @@ def _root_loops(root: Stage, block: Block, thread: IterVar) -> tuple[Site, Site]
 def _anchor_loops(stage: Stage, demand: Demand) -> tuple[Site, Site]:
     """The loop over panels of shared memory, and the one over the steps within a panel."""
     rank, tiling = demand.group.rank, demand.block.tiling
-    sizes = zip(stage.op.reduce_axis, tiling.threads[rank:], demand.copies(), tiling.registers[rank:], strict=True)
+    sizes = zip(
+        stage.op.reduce_axis, tiling.threads[rank:], demand.copies(), tiling.registers[rank:], strict=True
+    )
     parts = [cut(stage, axis, count // copies, copies, terms) for axis, count, copies, terms in sizes]
     panels, rolled, unrolled, terms = by_level(parts, 4)
     arrange(stage, panels, rolled, unrolled, terms, stage.op.axis)

@@ -166,7 +166,9 @@ class Group:
     def tileable_extents(self) -> list[int]:
         """The extents, with 1 for an axis that no tile may span."""
         # Tiling any but the last axis of a reduction changes the order of its terms.
-        ordered = () if not self.anchor or self.anchor.may_reorder else range(self.rank, len(self.extents) - 1)
+        ordered = (
+            () if not self.anchor or self.anchor.may_reorder else range(self.rank, len(self.extents) - 1)
+        )
         fixed = self.leaping.union(ordered)
         return [1 if axis in fixed else extent for axis, extent in enumerate(self.extents)]
 

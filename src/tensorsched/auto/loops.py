@@ -10,7 +10,6 @@ from tensorsched.te.stage import Stage
 from tensorsched.tir.axis import IterVar
 from tensorsched.tir.reducer import as_tuple
 
-
 Site = tuple[Stage, IterVar]  # Where a stage can be attached.
 
 

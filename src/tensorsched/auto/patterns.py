@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorsched.arith import ZERO, Form
-from tensorsched.auto.flow import Node, slope_of
 from tensorsched.arith.form import Compound
+from tensorsched.auto.flow import Node, slope_of
 from tensorsched.tir.expr import FloorDiv, Max, Min, Var
 
 SCATTERED = 100  # The blur of an index that may lie anywhere.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tensorsched.auto import cpu_model, gpu_model, plain, rows
+from tensorsched.auto import cpu_model, cpu_search, gpu_search, plain, rows
 from tensorsched.auto.cpu_tiles import tile_on_cpu
 from tensorsched.auto.flow import Flow, Node
 from tensorsched.auto.gpu_tiles import tile_on_gpu
@@ -33,7 +33,7 @@ def _schedule_on_cpu(group: Group | Node, cpu: Cpu) -> None:
         rows.rows_on_cpu(group, cpu)
     else:
         layout = cpu_model.Layout(group, cpu)
-        tile_on_cpu(layout, cpu_model.ranked(layout)[0][1])
+        tile_on_cpu(layout, cpu_search.ranked(layout)[0][1])
 
 
 def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:
@@ -42,7 +42,7 @@ def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:
     elif group.kept is not None:
         rows.rows_on_gpu(group, gpu)
     else:
-        tile_on_gpu(group, gpu_model.ranked(group, gpu)[0][1], gpu)
+        tile_on_gpu(group, gpu_search.ranked(group, gpu)[0][1], gpu)
 
 
 def _analysed(schedule: Schedule, sizes: Mapping[Var, int]) -> Flow:

@@ -74,7 +74,9 @@ class Schedule:
     def versions_read(self, reader: Stage, tensor: Tensor) -> list[Tensor]:
         """The inputs of `reader` that are `tensor`, as it was before or after some primitive."""
         inputs = reader.op.input_tensors
-        return [each for each in inputs if self[each] is self[tensor] and each.value_index == tensor.value_index]
+        return [
+            each for each in inputs if self[each] is self[tensor] and each.value_index == tensor.value_index
+        ]
 
     def graph(self) -> networkx.DiGraph[Stage]:
         """The stages, with an edge from each producer to each of its consumers."""
@@ -137,7 +139,9 @@ class Schedule:
             if loads is not None:
                 numbers = as_tuple(loads[position])
                 if not numbers or not set(numbers) <= set(range(len(found))):
-                    raise reader.refusal(f"it has the loads {found}, which {loads[position]} does not number.")
+                    raise reader.refusal(
+                        f"it has the loads {found}, which {loads[position]} does not number."
+                    )
                 chosen = [found[number] for number in numbers]
             redirected[reader] = dataflow.redirected(reader.op, read, chosen, cache)
         self._insert(cache.op, source, True, scope)

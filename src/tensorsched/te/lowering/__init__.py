@@ -108,6 +108,8 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
         other = lower_schedule(version, args, {**binds, **buffers})
         body = IfThenElse(condition, other.body, body)
         shared = other.attrs["in_place"]
-        in_place = {key: [x for x in inputs if x in set(shared.get(key, ()))] for key, inputs in in_place.items()}
+        in_place = {
+            key: [x for x in inputs if x in set(shared.get(key, ()))] for key, inputs in in_place.items()
+        }
     parameters = [buffers[each] if isinstance(each, Tensor) else each for each in arguments]
     return PrimFunc(parameters, body, attrs={"in_place": in_place})

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 from tensorsched.tir import maths
-from tensorsched.tir.dtype import BOOL
-from tensorsched.tir.expr import Call, PrimExpr, Select
-from tensorsched.tir.operators import any_of, cast, const, if_then_else
+from tensorsched.tir.expr import Call, PrimExpr
+from tensorsched.tir.operators import any_of, cast, const
 from tensorsched.transform.machine.maths.floats import (
     bits_of,
     choose,
@@ -18,8 +17,8 @@ from tensorsched.transform.machine.maths.floats import (
     minus_multiple,
     nearest_whole,
     odd_series,
-    rarely,
     polynomial,
+    rarely,
     widened,
 )
 
