@@ -38,8 +38,11 @@ def _peers(workload, size, args, inputs, options):
     by_library = getattr(peers, f"{workload.name}_by_library", None)
     if by_library:
         yield "PyTorch's library", functools.partial(by_library, torch, *inputs)
-    fits = workload.kind != "fused" or 2 * workload.instructions(*size) < _LARGEST_TEMPORARY[device]
-    if fits or workload.name in ("depthwise", "cost_volume"):
+    fits = (
+        workload.kind not in ("fused", "further")
+        or 2 * workload.instructions(*size) < _LARGEST_TEMPORARY[device]
+    )
+    if fits or workload.name in ("depthwise", "cost_volume", "fir_filter", "gram"):
         yield "PyTorch", functools.partial(function, torch, *inputs, **out)
     arrays = [each.numpy() for each in inputs] if device == "cpu" else []
     if arrays and workload.has_numpy and fits:

@@ -180,3 +180,83 @@ def cost_volume(batch, channels, side):
     P = _padded(G, (0, 0, 4, 4))
     cost = lambda n, v, u, y, x: te.sum(F[n, c, y, x] * P[n, c, y + v, x + u], c)
     return [F, G, te.compute((batch, 9, 9, side, side), cost, "cost")]
+
+
+def kernel_sum(n, m, width):
+    (X, Y, weight), (d, k) = _inputs(X=(n, width), Y=(m, width), weight=m), _axes(d=width, k=m)
+    D = te.compute((n, m), lambda i, j: te.sum((X[i, d] - Y[j, d]) * (X[i, d] - Y[j, d]), d), "D")
+    return [X, Y, weight, te.compute(n, lambda i: te.sum(te.exp(-0.5 * D[i, k]) * weight[k], k), "density")]
+
+
+def chamfer(batch, n):
+    (P, Q), (d, k, r) = _inputs(P=(batch, n, 3), Q=(batch, n, 3)), _axes(d=3, k=n, r=n)
+    square = lambda x: x * x
+    D = te.compute((batch, n, n), lambda b, i, j: te.sum(square(P[b, i, d] - Q[b, j, d]), d), "D")
+    least = te.compute((batch, n), lambda b, i: te.min(D[b, i, k], k), "least")
+    return [P, Q, te.compute(batch, lambda b: te.sum(least[b, r], r), "distance")]
+
+
+def batch_norm(batch, channels, side):
+    (X,), count = _inputs(X=(batch, channels, side, side)), batch * side * side
+
+    def per_channel(term, name):
+        n, y, x = _axes(n=batch, y=side, x=side)
+        return te.compute(channels, lambda c: te.sum(term(n, c, y, x), [n, y, x]), name)
+
+    sums = per_channel(X, "sums")
+    centred = te.compute(X.shape, lambda n, c, y, x: X[n, c, y, x] - sums[c] * (1 / count), "centred")
+    squares = per_channel(lambda *index: centred(*index) * centred(*index), "squares")
+    scaled = lambda n, c, y, x: centred[n, c, y, x] * te.rsqrt(squares[c] / count + 1e-5)
+    return [X, te.compute(X.shape, lambda *index: te.max(scaled(*index), 0), "Y")]
+
+
+def unsharp_mask(planes, side):
+    (X,), taps = _inputs(X=(planes, side, side)), list(zip(range(-2, 3), (1, 4, 6, 4, 1), strict=True))
+    clamp = lambda i: te.max(te.min(i, side - 1), 0)
+    V = te.compute(X.shape, lambda p, y, x: sum(X[p, clamp(y + r), x] * (w / 16) for r, w in taps), "V")
+    H = te.compute(X.shape, lambda p, y, x: sum(V[p, y, clamp(x + s)] * (w / 16) for s, w in taps), "H")
+    return [X, 2 * X - H]
+
+
+def heat_3d(n):
+    def step(U, name):
+        def element(*index):
+            at = lambda axis, by: U(*(i + 1 + by * (n == axis) for n, i in enumerate(index)))
+            return 0.4 * at(0, 0) + 0.1 * sum(at(axis, by) for axis in range(3) for by in (-1, 1))
+
+        return te.compute([size - 2 for size in U.shape], element, name)
+
+    (U,) = _inputs(U=(n, n, n))
+    return [U, step(step(U, "U1"), "U2")]
+
+
+def max_pool(planes, side):
+    (X,), (r, s), half = _inputs(X=(planes, side, side)), _axes(r=3, s=3), (side - 1) // 2
+    return [
+        X,
+        te.compute((planes, half, half), lambda p, y, x: te.max(X[p, 2 * y + r, 2 * x + s], [r, s]), "Y"),
+    ]
+
+
+def fir_filter(signals, length, taps):
+    (X, W), (k,) = _inputs(X=(signals, length), W=taps), _axes(k=taps)
+    return [X, W, te.compute((signals, length - taps + 1), lambda b, t: te.sum(X[b, t + k] * W[k], k), "Y")]
+
+
+def gram(n, width):
+    (X,), (k,) = _inputs(X=(n, width)), _axes(k=n)
+    return [X, te.compute((width, width), lambda i, j: te.sum(X[k, i] * X[k, j], k), "G")]
+
+
+def planes_first(batch, side):
+    X, mean = _inputs(X=(batch, side, side, 3), mean=3)
+    return [X, mean, te.compute((batch, 3, side, side), lambda n, c, y, x: X[n, y, x, c] - mean[c], "Y")]
+
+
+def log_product(batch, n):
+    (A, B), (k, r) = _inputs(A=(batch, n, n), B=(batch, n, n)), _axes(k=n, r=n)
+    peak = te.compute(A.shape, lambda b, i, j: te.max(A[b, i, k] + B[b, k, j], k), "peak")
+    norm = te.compute(
+        A.shape, lambda b, i, j: te.sum(te.exp(A[b, i, r] + B[b, r, j] - peak[b, i, j]), r), "norm"
+    )
+    return [A, B, peak + te.log(norm)]

@@ -26,6 +26,7 @@ _OPERATORS = {
 }
 _CALLS = {
     "exp": hl.exp,
+    "log": hl.log,
     "erf": hl.erf,
     "fabs": hl.abs,
     "if_then_else": hl.select,

@@ -115,3 +115,57 @@ def cost_volume(library, f, g):
         functional.pad(g, (4,) * 4) if library is torch else np.pad(g, [(0, 0)] * 2 + [(4, 4)] * 2), 8
     )
     return library.stack([library.stack([(f * at(v, u)).sum(1) for u in range(9)], 1) for v in range(9)], 1)
+
+
+def kernel_sum(library, x, y, weight):
+    return (library.exp(-0.5 * ((x[:, None] - y[None]) ** 2).sum(-1)) * weight).sum(1)
+
+
+def kernel_sum_by_library(library, x, y, weight):
+    return torch.exp(torch.addmm(-0.5 * (y * y).sum(1), x, y.T) - 0.5 * (x * x).sum(1, keepdim=True)) @ weight
+
+
+def chamfer(library, p, q):
+    return library.amin(((p[:, :, None] - q[:, None]) ** 2).sum(-1), 2).sum(1)
+
+
+def batch_norm(library, x):
+    return functional.batch_norm(x, None, None, training=True).relu()
+
+
+def unsharp_mask(library, x):
+    side, weights = x.shape[-1], [w / 16 for w in (1, 4, 6, 4, 1)]
+    padded = functional.pad(x, (2,) * 4, "replicate")
+    blurred = sum([padded[:, r : r + side] * w for r, w in enumerate(weights)])
+    return 2 * x - sum([blurred[:, :, s : s + side] * w for s, w in enumerate(weights)])
+
+
+def heat_3d(library, u):
+    for _ in range(2):
+        inner = slice(1, -1)
+        near = [
+            (u[at, inner, inner], u[inner, at, inner], u[inner, inner, at])
+            for at in (slice(-2), slice(2, None))
+        ]
+        u = 0.4 * u[inner, inner, inner] + 0.1 * sum([*near[0], *near[1]])
+    return u
+
+
+def max_pool(library, x):
+    return functional.max_pool2d(x, 3, 2)
+
+
+def fir_filter(library, x, w):
+    return functional.conv1d(x[:, None], w[None, None])[:, 0]
+
+
+def gram(library, x):
+    return x.T @ x
+
+
+def planes_first(library, x, mean):
+    return (x - mean).permute(0, 3, 1, 2).contiguous()
+
+
+def log_product(library, a, b):
+    return torch.logsumexp(a[:, :, :, None] + b[:, None], 2)

@@ -9,7 +9,7 @@ M = 2**20
 
 class Workload(NamedTuple):
     name: str  # Of its function in `definitions` and in `peers`.
-    kind: str  # "library" where a vendor kernel exists, "fused" where none fits, or "tensor core".
+    kind: str  # "library" where a vendor kernel exists, "fused" where none fits, "tensor core", or "further".
     cpu: tuple  # The arguments of its definition, for each of SIZES.
     cuda: tuple
     instructions: Callable[..., float] = lambda *size: 0  # In float32; a multiply-add counts once.
@@ -17,7 +17,7 @@ class Workload(NamedTuple):
 
     def size(self, device, which):
         sizes = getattr(self, device)
-        size = sizes[SIZES.index(which)] if sizes else None
+        size = dict(zip(SIZES, sizes, strict=False)).get(which)
         return (size,) if isinstance(size, int) else size
 
     def kind_on(self, device):
@@ -123,4 +123,25 @@ WORKLOADS = [
         ((8, 64, 128), (1, 32, 64), (7, 51, 101)),
         lambda batch, channels, side: 81 * batch * channels * side * side,
     ),
+]
+
+
+def _further(name, cpu, cuda, instructions=lambda *size: 0, has_numpy=False):
+    return Workload(name, "further", (cpu,), (cuda,), instructions, has_numpy)
+
+
+# These were written after the cost models were fitted, and have one size each.
+WORKLOADS += [
+    _further(
+        "kernel_sum", (6000, 3000, 8), (60000, 20000, 8), lambda n, m, width: n * m * (2 * width + 8), True
+    ),
+    _further("chamfer", (8, 2000), (64, 4000), lambda batch, n: 7 * batch * n * n, True),
+    _further("batch_norm", (16, 96, 56), (128, 192, 56)),
+    _further("unsharp_mask", (3, 1500), (12, 2400), lambda planes, side: 11 * planes * side * side),
+    _further("heat_3d", 200, 400, lambda n: 14 * n**3, True),
+    _further("max_pool", (512, 113), (8192, 113)),
+    _further("fir_filter", (16, 200_000, 63), (64, 500_000, 63), _product),
+    _further("gram", (400_000, 24), (4_000_000, 24), lambda n, width: n * width * width, True),
+    _further("planes_first", (32, 300), (256, 300)),
+    _further("log_product", (16, 120), (256, 200), lambda batch, n: 10 * batch * n**3),
 ]

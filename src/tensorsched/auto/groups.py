@@ -266,7 +266,8 @@ def form_groups(flow: Flow, economy: Economy) -> Iterator[Group | Node]:
         group = None if kept is None else Group(node, _fits_row, kept)
         if group is None or not any(member.is_long for member in group.members):
             group = Group(node, functools.partial(_fits_tile, economy), None)
-        if not group.extents:  # With no loop at all there is nothing to tile.
-            group = Group(node, lambda *_: False, None)
+        if group.kept is None and not node.shape:  # A single element has no tiles.
+            yield node
+            continue
         taken.update(group.members)
         yield group

@@ -19,7 +19,7 @@ def is_stream(group: Group) -> bool:
     """Whether the group is one stage that walks through its operands in their own order."""
     root = group.root
     if len(group.members) > 1 or root.is_reduction or any(each.pattern.has_halo for each in group.operands):
-        return not root.shape and len(group.members) == 1 and not root.is_long
+        return False
     last = [axis for axis, extent in zip(root.axes, root.shape, strict=True) if extent > 1][-1:]
     # Only a tile can serve an operand that runs along another axis.
     return all(
