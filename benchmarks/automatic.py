@@ -50,7 +50,8 @@ def _peers(workload, size, args, inputs, options):
     if "compile" in options.compilers:
         torch.compiler.reset()
         yield "torch.compile", functools.partial(torch.compile(function, dynamic=False), torch, *inputs)
-    if "halide" in options.compilers and arrays:
+    # Halide 21's AVX-512 code for the kernel sum crashes the process.
+    if "halide" in options.compilers and arrays and workload.name != "kernel_sum":
         from benchmarks import halide_peer
 
         for scheduler in halide_peer.SCHEDULERS:

@@ -259,4 +259,4 @@ def log_product(batch, n):
     norm = te.compute(
         A.shape, lambda b, i, j: te.sum(te.exp(A[b, i, r] + B[b, r, j] - peak[b, i, j]), r), "norm"
     )
-    return [A, B, peak + te.log(norm)]
+    return [A, B, te.compute(A.shape, lambda *index: peak(*index) + te.log(norm(*index)), "Y")]

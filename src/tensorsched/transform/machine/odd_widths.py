@@ -21,6 +21,7 @@ def _pieces(lanes: int) -> list[range]:
     pieces, start = [], 0
     while rest := lanes - start:
         count = rest if rest <= _LONGEST_REST else 1 << rest.bit_length() - 1
+        count //= 2 if rest == count + 1 else 1  # One lane alone would be no vector.
         pieces.append(range(start, start + count))
         start += count
     return pieces
@@ -53,8 +54,6 @@ class _Cutter:
         def cut(node: Any, operands: list[PrimExpr]) -> PrimExpr:
             if isinstance(node, Var):
                 return self.name(node, piece)
-            if type(node) in (Ramp, Broadcast) and count == 1:
-                return lane_of(node, piece.start)
             if type(node) is Ramp:
                 return Ramp(lane_of(node, piece.start), node.stride, count)
             if type(node) is Broadcast:
