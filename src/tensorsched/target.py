@@ -102,6 +102,12 @@ class Target:
         return self.kind.device_type != abi.CPU
 
     @property
+    def processor_names(self) -> tuple[str, ...]:
+        """Its -mtriple, -mcpu and -mattr, each empty if it is as on this machine."""
+        written = (self.attrs.get(key, "") for key in ("mtriple", "mcpu", "mattr"))
+        return tuple(",".join(each) if isinstance(each, list | tuple) else str(each) for each in written)
+
+    @property
     def max_num_threads(self) -> int:
         return int(self.attrs.get("max_num_threads", 1))
 

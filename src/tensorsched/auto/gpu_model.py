@@ -74,7 +74,7 @@ class Demand:
         self.wavefronts += 0.8 * stores * wavefronts
         written = stores * block.warps * sectors * SECTOR
         self.traffic += 0.75 * written
-        self.wasted += 0.5 * max(written - pattern.count(block.tile) * root.bytes * len(root.op.outputs), 0)
+        self.wasted += max(written - pattern.count(block.tile) * root.bytes * len(root.op.outputs), 0)
         run = run_length(pattern.extents(block.tile), root)
         # A sector that is written in part must be read first.
         is_partial = run * root.bytes % SECTOR or alignment * root.bytes % SECTOR

@@ -27,7 +27,7 @@ _LEAP = 16
 class Economy(NamedTuple):
     """What fusion is worth on one kind of processor."""
 
-    tile: tuple[int, int]  # A typical tile of a stencil: rows and columns.
+    tiles: tuple[tuple[int, ...], ...]  # Typical tiles of a stencil, along its last axes.
     round_trip: float  # Instructions that take as long as storing a byte to memory and loading it again.
     launch: float  # Instructions that take as long as starting another pass.
     most_held: int  # Elements of one stage in a typical tile.
@@ -225,8 +225,8 @@ def _fits_row(group: Group, node: Node, pattern: Pattern) -> bool:
     return not node.is_reduction or (is_streamed(node) and _is_whole_row(node, rest))
 
 
-def _typical_tile(group: Group, economy: Economy) -> list[int]:
-    tile, room = [1] * len(group.extents), list(economy.tile)
+def _typical_tile(group: Group, sizes: Sequence[int]) -> list[int]:
+    tile, room = [1] * len(group.extents), list(sizes)
     for axis in sorted(set(range(group.rank)) - group.leaping, reverse=True):
         extent = group.extents[axis]
         tile[axis] = (
@@ -244,13 +244,16 @@ def _fits_tile(economy: Economy, group: Group, node: Node, pattern: Pattern) -> 
     if pattern.blur > (0 if is_inner else economy.most_blur) or not node.is_box:
         return False
     # What changes inside the anchor's loop has only registers to live in.
-    tile = _typical_tile(group, economy._replace(tile=(4, 4)) if is_inner else economy)
-    held, elements = pattern.count(tile), group.root.volume
-    if held > (64 if is_inner else economy.most_held):
-        return False
-    computed = held * elements / math.prod(tile) * (group.anchor.steps if is_inner and group.anchor else 1)
+    tiles, most_held = (((4, 4),), 64) if is_inner else (economy.tiles, economy.most_held)
+    fills = group.root.volume * (group.anchor.steps if is_inner and group.anchor else 1)
     cost = (node.operations + len(node.reads) / 4) * node.steps
-    return (computed - node.volume) * cost <= node.volume * node.bytes * economy.round_trip + economy.launch
+    saved = node.volume * node.bytes * economy.round_trip + economy.launch
+
+    def pays(tile: list[int]) -> bool:
+        held = pattern.count(tile)
+        return held <= most_held and (held * fills / math.prod(tile) - node.volume) * cost <= saved
+
+    return any(pays(_typical_tile(group, sizes)) for sizes in tiles)
 
 
 def form_groups(flow: Flow, economy: Economy) -> Iterator[Group | Node]:

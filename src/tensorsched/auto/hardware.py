@@ -8,7 +8,7 @@ import pathlib
 from typing import Any, NamedTuple
 
 from tensorsched import runtime
-from tensorsched.runtime.processor import find_processor, needs_of, this_processor
+from tensorsched.runtime.processor import find_processor, this_processor, vector_registers
 from tensorsched.target import Target
 
 
@@ -45,23 +45,18 @@ def _cache_bytes(level: int, default: int) -> int:
 @functools.cache
 def _cpu(triple: str, name: str, features: str, cores: int) -> Cpu:
     processor = find_processor(triple, name, features)
-    offered = needs_of(processor).features
-    if processor.architecture != "x86_64":
-        vectors = 16, 32
-    else:
-        vectors = (64, 32) if "avx512f" in offered else (32, 16) if "avx" in offered else (16, 16)
     caches = 32 * 1024, 512 * 1024
     if processor == this_processor():
         caches = _cache_bytes(1, caches[0]), _cache_bytes(2, caches[1])
-    return Cpu(*vectors, cores, *caches)
+    return Cpu(*vector_registers(processor), cores, *caches)
 
 
 def cpu_of(target: Any = "llvm") -> Cpu:
     """The CPU of a target. Its `-num-cores` defaults to the number that this process may use."""
-    options = Target(target).attrs
-    written = (options.get(key, "") for key in ("mtriple", "mcpu", "mattr"))
-    names = [",".join(each) if isinstance(each, list | tuple) else str(each) for each in written]
-    return _cpu(*names, int(options.get("num-cores", 0)) or len(os.sched_getaffinity(0)))
+    target = Target(target)
+    return _cpu(
+        *target.processor_names, int(target.attrs.get("num-cores", 0)) or len(os.sched_getaffinity(0))
+    )
 
 
 def gpu_of(target: Any = "cuda") -> Gpu:

@@ -34,7 +34,11 @@ def choose_inlining(flow: Flow) -> None:
         is_repeated = work > 1.1 * node.volume or any(consumer.is_operand for consumer in node.consumers)
         cost = repeated[node] + node.operations + max(len(node.own_reads) - 1, 0)
         is_expanding = is_free and is_repeated and _is_expanding(node)
-        if is_free and len(places) <= _MOST_COPIES and (not is_repeated or cost <= _CHEAP):
+        # No tile can hold it for two reductions, and to repeat it is cheaper than to store so much.
+        is_too_large = (
+            is_expanding and sum(each.is_long for each in node.consumers) > 1 and work <= 4 * node.volume
+        )
+        if is_free and len(places) <= _MOST_COPIES and (not is_repeated or cost <= _CHEAP or is_too_large):
             is_reread = any(_rereads(consumer, node) for consumer in node.consumers)
             node.is_operand = is_reread and not is_expanding and node.is_regular
             node.is_inlined = not node.is_operand

@@ -107,7 +107,7 @@ def rows_on_cpu(group: Group, cpu: Cpu) -> None:
         if lane is not None and lane_axis is not None and stage is root:
             # Wide strips stream best, as long as there are enough, and a reread strip stays in the cache.
             longest = max(each.length for each in sweeps.values())
-            widest = 1024 if len(sweeps) == 1 else cpu.second_cache // (8 * longest)
+            widest = 4096 if len(sweeps) == 1 else cpu.second_cache // (8 * longest)
             width = max(min(widest, rows // (4 * cpu.cores)) // (2 * lanes), 1) * 2 * lanes
             strip, lane = stage.split(lane, min(width, group.extents[lane_axis]))
             outer.append(strip)

@@ -16,7 +16,9 @@ def _pieces(node: Node, hardware: Cpu | Gpu) -> int:
     """How many pieces give enough independent results, while each is still long enough to repay its store."""
     if isinstance(hardware, Cpu):
         units = hardware.cores if node.volume * node.steps >= 2**17 else 0
-        enough, shortest = (4, 2**13) if is_streamed(node) and runs_along_reduction(node) else (256, 256)
+        # Sums of columns stream best if each task takes whole rows.
+        along_rows = (4, 2**13) if runs_along_reduction(node) else (4 * min(node.volume, 4096), 256)
+        enough, shortest = along_rows if is_streamed(node) else (256, 256)
     elif is_streamed(node):
         units = hardware.multiprocessors
         enough, shortest = (8, 2**13) if runs_along_reduction(node) else (256, 256)

@@ -7,22 +7,22 @@ from tensorsched.codegen.c_family import print_c
 from tensorsched.codegen.llvm import print_llvm
 from tensorsched.codegen.names import identifier
 from tensorsched.error import TVMError
+from tensorsched.runtime.processor import find_processor, vector_registers
 from tensorsched.target import BACK_ENDS, Target
 from tensorsched.tir.function import PrimFunc
 from tensorsched.transform.machine import lower_to_machine
 from tensorsched.transform.machine.unit import Function, Role, Unit
 
 
-def _option(target: Target | None, name: str) -> str:
-    value = "" if target is None else target.attrs.get(name, "")
-    return ",".join(value) if isinstance(value, list | tuple) else str(value)
+def _processor_names(target: Target) -> tuple[str, ...]:
+    host = target.host if target.is_gpu else target
+    return ("", "", "") if host is None else host.processor_names
 
 
 def _host_code(functions: list[Function], unit: Unit) -> abi.HostCode:
-    entry, target = functions[0], unit.target.host if unit.target.is_gpu else unit.target
+    entry = functions[0]
     source = (print_c if entry.language == "c" else print_llvm)(functions, unit)
-    options = (_option(target, name) for name in ("mtriple", "mcpu", "mattr"))
-    return abi.HostCode(entry.language, source, identifier(entry.name), *options)
+    return abi.HostCode(entry.language, source, identifier(entry.name), *_processor_names(unit.target))
 
 
 def _device_code(kernels: list[Function], unit: Unit) -> abi.DeviceCode | None:
@@ -54,7 +54,9 @@ def generate(func: PrimFunc, target: Target) -> abi.Program:
     """The source of a lowered function for `target`, with all that the runtime needs in order to call it."""
     if target.kind.name not in BACK_ENDS:
         raise TVMError(f"There is no back end for {target.kind}. Build for one of: {', '.join(BACK_ENDS)}.")
-    unit = lower_to_machine(func, target)
+    unit = lower_to_machine(
+        func, target, lambda: vector_registers(find_processor(*_processor_names(target)))[0]
+    )
     host = [function for function in unit.functions if function.role is not Role.KERNEL]
     kernels = [function for function in unit.functions if function.role is Role.KERNEL]
     return abi.Program(

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,11 @@ from tensorsched.runtime.processor import Processor, find_processor, why_not_run
 # unloaded wherever the garbage collector runs. Holding it also keeps a fork from copying LLVM in mid-call.
 lock = binding.ffi.lib._lock._lock
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+# The encodings of x86's vmovmskps, vmovmskpd and vpmovmskb. LLVM 22 folds short AVX-512 masks into them even
+# where the result is wrong, as from a register that they cannot name (llvm-project 191304 and 198197).
+_MOVE_MASK = re.compile(rb"(?:\xc5|\xc4.)[\x78\x79\x7c\x7d\xf8\xf9\xfc\xfd][\x50\xd7][\xc0-\xff]", re.DOTALL)
+_NO_SHORT_MASKS = "-avx512vl"
 
 
 def _parse(source: str, machine: Any, context: Any) -> Any:
@@ -105,12 +111,24 @@ class Compiled:
         with lock:
             self.processor: Processor = find_processor(triple, cpu, features)
             self.refusal = why_not_runnable(self.processor)
+        self._used = self.processor  # Perhaps with fewer features.
 
     @contextlib.contextmanager
     def _optimised(self, *others: str) -> Iterator[tuple[Any, Any]]:
-        with lock, self.processor.machine(3) as machine, parsed(machine, self.source, *others) as module:
+        with lock, self._used.machine(3) as machine, parsed(machine, self.source, *others) as module:
             optimise(module, machine)
             yield module, machine
+
+    def _emit(self, module: Any, machine: Any, *others: str) -> bytes:
+        code, features = bytes(machine.emit_object(module)), self._used.features
+        if (
+            self._used.architecture != "x86_64"
+            or _NO_SHORT_MASKS in features.split(",")
+            or not _MOVE_MASK.search(code)
+        ):
+            return code
+        self._used = self._used._replace(features=f"{features},{_NO_SHORT_MASKS}".lstrip(","))
+        return self.object_code(*others)
 
     def optimised_source(self) -> str:
         with self._optimised() as (module, _):
@@ -123,7 +141,7 @@ class Compiled:
     def object_code(self, *others: str) -> bytes:
         """One object file of this and any other modules of IR."""
         with self._optimised(*others) as (module, machine):
-            return bytes(machine.emit_object(module))
+            return self._emit(module, machine, *others)
 
     def load(self, *symbols: str) -> Loaded:
         """Make the code callable: `load("f").addresses["f"]` is valid while the result lives."""
@@ -135,7 +153,7 @@ class Compiled:
             for name in [each.name for each in module.functions if each.is_declaration]:
                 if not name.startswith("llvm.") and not hasattr(process, name):
                     raise unresolved(name)
-            return Loaded(machine.emit_object(module), symbols)
+            return Loaded(self._emit(module, machine), symbols)
 
 
 def unresolved(name: str) -> TVMError:

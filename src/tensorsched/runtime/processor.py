@@ -113,6 +113,15 @@ def needs_of(processor: Processor, signs: str = "+-") -> Needs:
     return Needs(processor.triple, tuple(features))
 
 
+@functools.cache
+def vector_registers(processor: Processor) -> tuple[int, int]:
+    """The bytes of one, and how many there are."""
+    if processor.architecture != "x86_64":
+        return 16, 32
+    offered = needs_of(processor).features
+    return (64, 32) if "avx512f" in offered else (32, 16) if "avx" in offered else (16, 16)
+
+
 def why_unmet(needs: Needs) -> str:
     """What is said of code that this machine cannot run, or nothing if it can."""
     theirs, ours = (binding.get_triple_parts(each) for each in (needs.triple, this_processor().triple))

@@ -14,18 +14,6 @@ from tensorsched.tir.walk import free_variables, rewrite
 from tensorsched.transform.machine.rewriting import lane_of, with_bindings
 from tensorsched.transform.machine.unit import Function, Unit
 
-_LONGEST_REST = 8  # LLVM widens this many lanes to one register.
-
-
-def _pieces(lanes: int) -> list[range]:
-    pieces, start = [], 0
-    while rest := lanes - start:
-        count = rest if rest <= _LONGEST_REST else 1 << rest.bit_length() - 1
-        count //= 2 if rest == count + 1 else 1  # One lane alone would be no vector.
-        pieces.append(range(start, start + count))
-        start += count
-    return pieces
-
 
 def _is_vector(node: PrimExpr) -> bool:
     return node.dtype.lanes > 1
@@ -41,8 +29,20 @@ def _is_lanewise(lanes: int, *roots: PrimExpr) -> bool:
 
 
 class _Cutter:
-    def __init__(self) -> None:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
         self.names: dict[tuple[Var, range], Var] = {}
+
+    def pieces(self, lanes: int) -> list[range]:
+        pieces, start = [], 0
+        while rest := lanes - start:
+            count = 1 << rest.bit_length() - 1
+            if count < rest < self.unit.vector_bytes() // 4:
+                count = rest  # LLVM widens it to one register.
+            count //= 2 if rest == count + 1 else 1  # One lane alone would be no vector.
+            pieces.append(range(start, start + count))
+            start += count
+        return pieces
 
     def name(self, variable: Var, piece: range) -> Var:
         fresh = Var(variable.name, variable.dtype.with_lanes(len(piece)))
@@ -66,7 +66,7 @@ class _Cutter:
 
     def store(self, stmt: Any) -> Stmt:
         lanes, place = stmt.value.dtype.lanes, stmt.expressions[1:]
-        pieces = _pieces(lanes)
+        pieces = self.pieces(lanes)
         if len(pieces) < 2 or any(each.reads for each in place) or not _is_lanewise(lanes, *stmt.expressions):
             return stmt
         # Every piece is worked out before any is stored.
@@ -76,7 +76,7 @@ class _Cutter:
 
     def let(self, stmt: Any) -> Stmt:
         variable, lanes = stmt.var, stmt.var.dtype.lanes
-        if len(pieces := _pieces(lanes)) < 2:
+        if len(pieces := self.pieces(lanes)) < 2:
             return stmt
         names = [self.name(variable, piece) for piece in pieces]
         if _is_lanewise(lanes, stmt.value) and variable not in set(free_variables(stmt.body)):
@@ -87,5 +87,5 @@ class _Cutter:
 
 
 def cut_odd_widths(function: Function, unit: Unit) -> Function:
-    cutter = _Cutter()
+    cutter = _Cutter(unit)
     return function._replace(body=rewrite(function.body, {BufferStore: cutter.store, LetStmt: cutter.let}))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -66,8 +66,11 @@ class Function(NamedTuple):
 
 
 class Unit:
-    def __init__(self, name: str, target: Target) -> None:
+    def __init__(self, name: str, target: Target, vector_bytes: Callable[[], int]) -> None:
         self.name, self.target = name, target
+        self.vector_bytes = (
+            vector_bytes  # Of the host's registers. It is slow to find out, and seldom needed.
+        )
         self.functions: list[Function] = []  # The entry comes first.
         self.kernels: list[str] = []  # Their names, in the order of their numbers.
         self.signature = abi.Signature((), 0)

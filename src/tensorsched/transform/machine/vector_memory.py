@@ -18,12 +18,14 @@ from tensorsched.transform.machine.rewriting import (
     constant_stride,
     from_lanes,
     lane_of,
+    plus,
     rewrite_with_facts,
 )
 from tensorsched.transform.machine.unit import Function, Unit
 
 _WIDEST_STRIDE = 4  # Up to this, loading the elements between the lanes is cheaper than skipping them.
 _MOST_SCALAR_ACCESSES = 32
+_REGISTER_BYTES = 4096
 
 
 def _private_sizes(body: Stmt) -> dict[Var, int]:
@@ -43,16 +45,33 @@ def _private_sizes(body: Stmt) -> dict[Var, int]:
     return sizes
 
 
+def _picked(buffer: Any, index: Any, mask: PrimExpr | None = None) -> PrimExpr:
+    """Elements a few apart, out of whole vectors. The last of those ends at the last element."""
+    stride, lanes = index.stride.value, index.lanes
+    first, span = lane_of(index, 0 if stride > 0 else lanes - 1), (lanes - 1) * abs(stride) + 1
+    wanted, result = range(span)[::stride], None
+    for start in (min(each, span - lanes) for each in range(0, span, lanes)):
+        owners = [wanted.index(at) if at in wanted else lanes for at in range(start, start + lanes)]
+        spread = None if mask is None else Shuffle([mask, const(0, mask.dtype)], owners)
+        whole = BufferLoad(buffer, [Ramp(plus(first, const(start, first.dtype)), 1, lanes)], spread)
+        picks = [lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(wanted)]
+        result = Shuffle([whole if result is None else result, whole], picks)
+    assert result is not None
+    return result
+
+
+def _is_near(stride: int | None) -> bool:
+    return stride not in (None, 0, 1) and abs(stride or 0) <= _WIDEST_STRIDE
+
+
 def _load(buffer: Any, index: Any) -> PrimExpr:
     stride, lanes = constant_stride(index), index.dtype.lanes
     if type(index) is Broadcast or stride == 0:
         return Broadcast(buffer[lane_of(index, 0)], lanes)
     if (stride is None and type(index) is not Ramp) or stride == 1:
         return buffer[index]
-    if stride is not None and abs(stride) <= _WIDEST_STRIDE:
-        span = (lanes - 1) * abs(stride) + 1
-        whole = buffer[Ramp(lane_of(index, 0 if stride > 0 else lanes - 1), 1, span)]
-        return Shuffle([whole], range(span)[::stride])
+    if _is_near(stride):
+        return _picked(buffer, index)
     if lanes > _MOST_SCALAR_ACCESSES:
         return buffer[index]
     return from_lanes([buffer[lane_of(index, lane)] for lane in range(lanes)])
@@ -70,8 +89,14 @@ def _store(buffer: Any, value: PrimExpr, index: Any) -> Stmt:
 
 
 class _Accesses:
-    def __init__(self, facts: Facts, private_sizes: dict[Var, int]) -> None:
-        self.facts, self.private_sizes = facts, private_sizes
+    def __init__(self, facts: Facts, private_sizes: dict[Var, int], unit: Unit) -> None:
+        self.facts, self.private_sizes, self.unit = facts, private_sizes, unit
+
+    def is_better_masked(self, load: BufferLoad) -> bool:
+        """LLVM loads an odd number of lanes in several pieces, where AVX-512 needs only a mask."""
+        is_odd = load.dtype.lanes.bit_count() > 1 and constant_stride(load.indices[0]) == 1
+        may_be_registers = 0 < self.private_sizes.get(load.buffer.data, 0) <= _REGISTER_BYTES
+        return is_odd and not may_be_registers and load.dtype.bytes < self.unit.vector_bytes() == 64
 
     def within(self, index: Any, limits: tuple[int, int]) -> bool:
         if type(index) is not Ramp:
@@ -96,10 +121,18 @@ class _Accesses:
 
     def lower(self, node: Any, operands: list[Any]) -> PrimExpr:
         if node.dtype.lanes > 1 and type(node) is BufferLoad:
+            if node.predicate is None and self.is_better_masked(node):
+                lanes, whole = node.dtype.lanes, 1 << node.dtype.lanes.bit_length()
+                mask = LT(Ramp(0, 1, whole), Broadcast(const(lanes), whole))
+                return Shuffle(
+                    [BufferLoad(node.buffer, [Ramp(operands[0].base, 1, whole)], mask)], range(lanes)
+                )
             if node.predicate is None:
                 return _load(node.buffer, operands[0])
             if self.needs_no_mask(node.buffer, node.indices[0]):
                 return Select(operands[1], _load(node.buffer, operands[0]), const(0, node.dtype))
+            if _is_near(constant_stride(operands[0])):
+                return _picked(node.buffer, *operands)
         elif self.is_wide_tail_mask(node):
             # Lanes of 64 bits would take several compares. The count of lanes left fits in 32.
             lanes = node.dtype.lanes
@@ -122,6 +155,6 @@ class _Accesses:
 def choose_vector_accesses(function: Function, unit: Unit) -> Function:
     sizes = _private_sizes(function.body)
     body = rewrite_with_facts(
-        function.body, function.facts, lambda stmt, facts: _Accesses(facts, sizes).statement(stmt)
+        function.body, function.facts, lambda stmt, facts: _Accesses(facts, sizes, unit).statement(stmt)
     )
     return function._replace(body=body)
