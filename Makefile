@@ -7,6 +7,7 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/python tutorials/cpu_gemm.py
+	$(BIN)/python tutorials/automatic.py
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4

@@ -43,9 +43,8 @@ def main():
     for options.device in devices:
         options.target = "llvm" if options.device == "cpu" else "cuda"
         cores = f"{ts.runtime.processor.this_processor().cpu}, {len(os.sched_getaffinity(0))} cores"
-        print(
-            f"\n## {cores if options.device == 'cpu' else ts.cuda().device_name}, PyTorch {torch.__version__}"
-        )
+        options.device_name = cores if options.device == "cpu" else ts.cuda().device_name
+        print(f"\n## {options.device_name}, PyTorch {torch.__version__}")
         for suite in options.suites:
             importlib.import_module(f"benchmarks.{suite}").run(options)
 

@@ -31,8 +31,26 @@ def _timed(call, device):
     return result, time.perf_counter() - start
 
 
+def _scratch_bytes(stmt, copies=1):
+    """What a lowered function allocates outside registers and shared memory."""
+    if isinstance(stmt, ts.tir.For) and stmt.kind == ts.tir.ForKind.PARALLEL:
+        copies = ts.auto.cpu_of().cores
+    is_counted = isinstance(stmt, ts.tir.Allocate) and stmt.buffer_var.scope == "global"
+    inner = sum(_scratch_bytes(child, copies) for child in stmt.children)
+    return inner + (copies * stmt.constant_bytes if is_counted else 0)
+
+
+def _peak_bytes(call, device):
+    """The most that PyTorch holds during a call, besides its result. Only a GPU keeps count."""
+    if device != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    result = call()  # noqa: F841
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
 def _peers(workload, size, args, inputs, options):
-    """Each peer's name and call, the compiled ones last. One that can writes into an array made beforehand."""
+    """Each peer's name and call, the compiled ones last. Where it can, it writes into a given array."""
     function, device = getattr(peers, workload.name), options.device
     out = {"out": _array(args[-1], device)} if "out" in inspect.signature(function).parameters else {}
     by_library = getattr(peers, f"{workload.name}_by_library", None)
@@ -62,7 +80,7 @@ def _peers(workload, size, args, inputs, options):
 def measure(workload, size, options, limits):
     device, start = options.device, time.perf_counter()
     args = getattr(definitions, workload.name)(*size)
-    f = ts.build(ts.autoschedule(args, options.target), args, options.target)
+    f = ts.build(schedule := ts.autoschedule(args, options.target), args, options.target)
     built = time.perf_counter() - start
     *inputs, output = (_array(each, device) for each in args)
     calls = {"tensorsched": functools.partial(f, *inputs, output)}
@@ -77,7 +95,12 @@ def measure(workload, size, options, limits):
     times |= seconds_of({name: call for name, call in calls.items() if times.get(name, 0) <= bar}, device)
     bytes_moved = sum(each.nbytes for each in (*inputs, output))
     least = max(bytes_moved / limits[0], workload.instructions(*size) / limits[1])
+    fastest = fastest_peer({"seconds": times})[1]
     return {
+        "scratch": (
+            _scratch_bytes(ts.lower(schedule, args)["main"].body),
+            _peak_bytes(calls[fastest], device),
+        ),
         "name": workload.name,
         "kind": workload.kind_on(device),
         "size": size,
@@ -95,15 +118,14 @@ def _print(result):
     own, (best, peer), first = result["seconds"]["tensorsched"], fastest_peer(result), result["first"]
     share = "" if result["kind"] == "tensor core" else f"{result['floor'] / own:.0%}"
     compiling = " / ".join(f"{first[name]:.2f}" for name in ("tensorsched", "torch.compile") if name in first)
-    size = ", ".join(map(str, result["size"]))
-    print_row(
-        result["name"], size, shown(own), f"{shown(best)} {peer}", f"{best / own:.2f}x", share, compiling
-    )
+    scratch = " / ".join(f"{count / 2**20:.1f}" for count in result["scratch"] if count is not None)
+    size, peer = ", ".join(map(str, result["size"])), f"{shown(best)} {peer}"
+    print_row(result["name"], size, shown(own), peer, f"{best / own:.2f}x", share, compiling, scratch)
     return best / own
 
 
 def run(options):
-    limits, results = floor.limits(options.device, options.target), {}
+    limits, results = floor.limits(options.device, options.target), {"device": options.device_name}
     print(f"\nMeasured limits: {limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e9:.0f} G float32 instructions/s.")
     if "compile" in options.compilers:
         torch.compile(torch.sin)(torch.ones(8, device=options.device))  # Its start-up is no workload's fault.
@@ -115,6 +137,7 @@ def run(options):
             "Ratio",
             "Of the floor",
             "First result, s: ours / torch.compile",
+            "Scratch, MiB: ours / peer",
         )
         print_heading(f"`autoschedule`, {which} sizes", "Workload", *columns)
         ratios, results[which] = defaultdict(list), []
@@ -128,5 +151,9 @@ def run(options):
             print(
                 f"- {kind}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x"
             )
-    if options.json:
-        options.json.with_stem(f"{options.json.stem}_{options.device}").write_text(json.dumps(results))
+        firsts = [each["first"] for each in results[which] if "torch.compile" in each["first"]]
+        if firsts:
+            share = statistics.geometric_mean(each["tensorsched"] / each["torch.compile"] for each in firsts)
+            print(f"- time to the first result: geometric mean {share:.2f}x of torch.compile's")
+        if options.json:
+            options.json.with_stem(f"{options.json.stem}_{options.device}").write_text(json.dumps(results))

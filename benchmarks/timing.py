@@ -46,7 +46,7 @@ def seconds_of(calls, device):
 
 
 def require_close(got, wanted, what):
-    """Floats must agree to a small part of their typical size, and integers nearly everywhere: ties may differ."""
+    """Floats must agree to a small part of their usual size, and integers nearly always: ties may differ."""
     got, wanted = (torch.as_tensor(np.asarray(x) if not torch.is_tensor(x) else x) for x in (got, wanted))
     got = got.to(wanted.device).reshape(wanted.shape)
     if wanted.is_floating_point():

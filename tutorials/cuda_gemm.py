@@ -41,6 +41,7 @@ def gemm(rows, columns, depth, warps=(2, 2), lanes=(8, 4), repeats=(2, 4), panel
     thread_x, threads = te.thread_axis("threadIdx.x"), warps[0] * warps[1] * lanes[0] * lanes[1]
     s[C].bind(block[0], te.thread_axis("blockIdx.y"))
     s[C].bind(block[1], te.thread_axis("blockIdx.x"))
+    s[C].pragma(block[1], "resident_blocks", 2)  # Leave registers for another block, to run while one waits.
     s[C].bind(repeat[0], te.thread_axis("vthread", name="repeat_i"))
     s[C].bind(repeat[1], te.thread_axis("vthread", name="repeat_j"))
     s[C].bind(thread, thread_x)

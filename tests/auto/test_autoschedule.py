@@ -62,6 +62,19 @@ def tuples_and_reducers_that_keep_their_order():
 
 
 @graph
+def a_short_sum_into_a_scalar():
+    A = te.placeholder((4,), "int64", "A")
+    total, place = topi.sum(A), topi.argmin(A)
+    return [A], [te.compute((), lambda: total() * place())]
+
+
+@graph
+def an_empty_input_under_a_guard():
+    A, B, k = te.placeholder((0,), name="A"), te.placeholder((5,), name="B"), te.reduce_axis((0, 5))
+    return [A, B], [te.compute((3,), lambda i: te.sum(te.if_then_else(i + k < 0, A[i + k], B[k]), k))]
+
+
+@graph
 def vectors():
     A = te.placeholder((37,), "int8x4", "A")
     return [A], [A + A]
@@ -83,24 +96,47 @@ def test_any_graph_gets_a_right_schedule(name, target):
 
 
 def stored(schedule):
-    return [
-        stage.name for stage in schedule.stages if isinstance(stage.op, te.ComputeOp) and not stage.is_inlined
-    ]
+    computed = [stage for stage in schedule.stages if isinstance(stage.op, te.ComputeOp)]
+    return [stage.name for stage in computed if not (stage.is_inlined or stage.attach_stage)]
 
 
-def test_a_stage_is_inlined_unless_a_reduction_would_repeat_it():
-    A = te.placeholder((64, 64), name="A")
-    assert stored(autoschedule(topi.sum(topi.exp(A) + A, 0))) == ["T_add_red"]
+def test_a_stage_is_stored_only_if_a_reduction_would_repeat_it():
+    A = te.placeholder((512, 512), name="A")
+    assert stored(autoschedule(topi.sum(topi.exp(A) + A, 1))) == ["T_add_red"]
     assert stored(autoschedule(topi.matmul(topi.exp(A), A))) == ["T_exp", "T_matmul"]
 
 
-def test_a_chain_of_stencils_is_cut_before_it_grows():
-    T = A = te.placeholder((40,), name="A")
-    for _ in range(12):
-        T = te.compute((T.shape[0] - 2,), lambda i, T=T: T[i] + T[i + 1] + T[i + 2])
-    schedule = autoschedule(T)
-    assert len(stored(schedule)) == 3
-    ts.testing.check(schedule, [A, T])
+def test_a_large_stage_that_two_reductions_read_is_not_stored():
+    A, j, k = te.placeholder((500,), name="A"), te.reduce_axis((0, 500)), te.reduce_axis((0, 500))
+    W = te.compute((500, 500), lambda i, j: te.exp(-te.abs(A[i] - A[j])), name="W")
+    mean = te.compute(500, lambda i: te.sum(W[i, j] * A[j], j)) / te.compute(
+        500, lambda i: te.sum(W[i, k], k)
+    )
+    schedule = autoschedule(mean)
+    assert "W" not in stored(schedule)
+    ts.testing.check(schedule, [A, mean])
+
+
+def test_a_long_chain_of_stencils(target):
+    T = A = te.placeholder((100,), name="A")
+    for _ in range(30):
+        T = te.compute((T.shape[0] - 2,), lambda i, T=T: (T[i] + T[i + 1] + T[i + 2]) / 3)
+    schedule = autoschedule(T, target)
+    assert 1 < len(stored(schedule)) < 10
+    ts.testing.check(schedule, [A, T], target)
+
+
+@pytest.mark.parametrize("rows,columns", [(3, 5), (9, 700), (700, 9), (400, 401), (0, 500)])
+def test_symbolic_sizes_get_versions(rows, columns, target):
+    A = te.placeholder((te.var("n"), te.var("m")), name="A")
+    schedule = autoschedule(B := topi.nn.softmax(A), target)
+    assert len(schedule.versions) >= 2
+    ts.testing.check(schedule, [A, B], target, sizes={"n": rows, "m": columns})
+
+
+def test_it_needs_something_to_compute():
+    with pytest.raises(ts.TVMError, match="needs the tensors to compute"):
+        autoschedule([te.placeholder((3,), name="A")])
 
 
 def test_the_cpu_gets_vectors_and_for_large_tensors_threads():
@@ -109,9 +145,9 @@ def test_the_cpu_gets_vectors_and_for_large_tensors_threads():
     assert ".vectorize(" in large and ".parallel(" in large
 
 
-def test_only_a_long_reduction_is_shared_among_threads():
-    long, short = (autoschedule(topi.sum(te.placeholder((9, n)), 1), "cuda") for n in (5000, 9))
-    assert ".rfactor(" in long.as_python() and ".rfactor(" not in short.as_python()
+def test_only_a_long_reduction_with_few_results_is_cut_in_pieces():
+    few, many = (autoschedule(topi.sum(te.placeholder((n, 10**5)), 1), "cuda") for n in (9, 9000))
+    assert ".rfactor(" in few.as_python() and ".rfactor(" not in many.as_python()
 
 
 def test_an_extern_stage_reads_stored_inputs():

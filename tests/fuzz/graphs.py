@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from tensorsched import TVMError
 from tensorsched.te.dependencies import producers_first
 from tensorsched.tir.dtype import DataType
 
@@ -53,7 +54,12 @@ def random_graph(dice, max_stages=5, is_large=False):
         writer.add_stage()
     source = writer.finish()
     names = {}
-    exec(compile(source, "<graph>", "exec"), names)
+    try:
+        exec(compile(source, "<graph>", "exec"), names)
+    except TVMError as error:
+        if "Cannot shift" not in str(error):  # Folding has made a count that is out of range a constant.
+            raise
+        return random_graph(dice, max_stages, is_large)
     outputs = [names[name].op for name in writer.outputs]
     for arg in reversed(
         names["args"]

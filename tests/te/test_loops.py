@@ -184,3 +184,71 @@ def test_a_refused_step_changes_nothing(text):
         with pytest.raises(ts.TVMError):
             step()
         assert (text(s, [A, B]), s.as_python()) == before
+
+
+@pytest.mark.parametrize("size", [3, 4, 10])
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_a_shifted_last_piece_takes_each_element_and_term_once(size, is_symbolic, replays):
+    n = te.var("n") if is_symbolic else size
+    A, k = te.placeholder((n, n), "int32", "A"), te.reduce_axis((0, n), "k")
+    B = te.compute((n,), lambda i: te.sum(A[i, k], k), name="B")
+    s = te.create_schedule(B.op)
+    outer, inner = s[B].split(B.op.axis[0], 4, shift_last=True)
+    steps, _ = s[B].split(k, 4, shift_last=True)
+    s[B].reorder(steps, outer, inner)
+    ts.testing.check(s, [A, B], sizes={"n": size} if is_symbolic else {})
+    replays(s, [A, B])
+
+
+def test_what_is_attached_in_a_shifted_piece_has_no_guard(text):
+    A = te.placeholder((10,), name="A")
+    B = te.compute((10,), lambda i: A[i] + 1, name="B")
+    s = te.create_schedule(B.op)
+    cache = s.cache_read(A, "local", [B])
+    s[cache].compute_at(s[B], s[B].split(B.op.axis[0], 4, shift_last=True)[0])
+    filling, _ = text(s, [A, B]).split("for i.inner")
+    assert "min(i.outer * 4, 6)" in filling and "if" not in filling
+    ts.testing.check(s, [A, B])
+
+
+@pytest.mark.parametrize("size,wanted", [(5, "small"), (12, "even"), (13, "usual")])
+def test_a_call_takes_the_first_version_that_its_sizes_meet(size, wanted, replays):
+    n = te.var("n")
+    A = te.placeholder((n,), name="A")
+    B = te.compute((n,), lambda i: A[i] * 2, name="B")
+    s = te.create_schedule(B.op)
+    versions = {"small": s.specialize(n < 8), "even": s.specialize(te.any(n % 2 == 0, n == 5)), "usual": s}
+    for name, version in versions.items():
+        version[B].pragma(version[B].split(B.op.axis[0], len(name))[0], "version", name)
+    replays(s, [A, B])
+    taken = []
+    ts.register_func("tests.version", taken.append, override=True)
+
+    def announce(stmt):
+        return tir.SeqStmt([tir.Evaluate(tir.call_packed("tests.version", stmt.value)), stmt.body])
+
+    step = tir.transform.Apply(
+        lambda f: f.with_body(tir.stmt_functor.ir_transform(f.body, None, announce, ["tir.AttrStmt"]))
+    )
+    with ts.transform.PassContext(config={"tir.add_lower_pass": [(1, step)]}):
+        ts.testing.check(s, [A, B], sizes={"n": size})
+    assert taken == [wanted]
+
+
+def test_a_version_cannot_depend_on_data_or_on_a_loop(refused):
+    A = te.placeholder((4,), name="A")
+    B = te.compute((4,), lambda i: A[i] * 2, name="B")
+    for condition in (A[0] > 0, B.op.axis[0] < 2):
+        refused(lambda c=condition: te.create_schedule(B.op).specialize(c), "a call's sizes do not decide")
+
+
+def test_resident_blocks_become_launch_bounds(refused):
+    A = te.placeholder((4, 64), name="A")
+    B = te.compute((4, 64), lambda i, j: A[i, j] * 2, name="B")
+    s, (i, j) = te.create_schedule(B.op), B.op.axis
+    refused(lambda: s[B].pragma(i, "resident_blocks", 0), "needs a count from 1 to 32")
+    s[B].pragma(i, "resident_blocks", 3)
+    ts.testing.check(s, [A, B])
+    s[B].bind(i, te.thread_axis("blockIdx.x"))
+    s[B].bind(j, te.thread_axis("threadIdx.x"))
+    assert "__launch_bounds__(64, 3)" in ts.build(s, [A, B], "cuda").imported_modules[0].get_source()

@@ -2,7 +2,8 @@
 
 `flow` describes the graph and `inlining` thins it. `splitting` cuts reductions that have too few results.
 `groups` gathers what is left into passes over memory. Each becomes a stream (`plain`), a sweep along rows
-(`rows`), or a tiling that a cost model chooses (`cpu_model`, `gpu_model`) and `*_tiles` carries out.
+(`rows`), or a tiling: `*_search` lists tilings, `*_model` ranks them and `*_tiles` carries out the best.
+`versions` says for which sizes all this is done, if they are known only at the call.
 """
 
 from tensorsched.auto.hardware import cpu_of, gpu_of

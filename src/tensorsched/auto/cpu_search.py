@@ -62,7 +62,8 @@ def tiling_of(group: Group, lane_axis: int, setting: Setting) -> Tiling:
 
 def _register_tiles(layout: Layout, lane_axis: int, choices: Sequence[Sequence[int]]) -> list[Setting]:
     """The largest tiles that fit the registers. They span only the last few axes."""
-    rank, tiles = layout.group.rank, [((), 1)]
+    rank = layout.group.rank
+    tiles: list[tuple[Setting, int]] = [((), 1)]
     spanned = [axis for axis in range(rank) if len(choices[axis]) > 1][-4:]
     for axis, sizes in enumerate(choices[:rank]):
         unit = layout.lanes if axis == lane_axis else 1

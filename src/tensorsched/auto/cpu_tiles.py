@@ -1,4 +1,4 @@
-"""Carrying out a tiling on a CPU: parallel tasks fill their own buffers, then run through tiles of registers."""
+"""Carrying out a tiling on a CPU: parallel tasks fill their own buffers, then run through register tiles."""
 
 from __future__ import annotations
 

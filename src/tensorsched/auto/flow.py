@@ -36,7 +36,7 @@ _UNKNOWN = 127  # What a size or a distance is taken to be if nothing tells.
 
 
 class Read(NamedTuple):
-    """A load of `producer` in the body of `reader`, at `indices` in the axes of the stage that performs it."""
+    """A load of `producer` in `reader`, at `indices` in the axes of the stage that performs it."""
 
     reader: Node
     load: ProducerLoad
@@ -120,10 +120,12 @@ class Node:
         """Whether it can be tiled, vectorized and attached."""
         if not self.is_compute or self.stage in self.flow.in_scans or not self.volume or not self.steps:
             return False
+        if not all(read.producer.volume for read in self.own_reads):
+            return False
         bounds = self.op.expressions[len(self.op.body) :]
         nodes = list(post_order(*self.op.body))
         is_foreign = any(
-            type(node) is Call and "extern" in node.op.name or node.dtype.lanes > 1 for node in nodes
+            (type(node) is Call and "extern" in node.op.name) or node.dtype.lanes > 1 for node in nodes
         )
         return not is_foreign and not any(bound.reads for bound in bounds)
 
@@ -177,7 +179,7 @@ class Node:
 
 
 def slope_of(index: Form, variable: Var) -> float:
-    """How far an index moves for one step of `variable`, as a rule. An unknown distance is taken to be far."""
+    """How far an index moves for one step of `variable`, as a rule. An unknown distance is far."""
     total = 0.0
     for atom, coefficient in index.terms.items():
         if atom is variable:

@@ -10,18 +10,17 @@ from __future__ import annotations
 import math
 
 from tensorsched.auto.flow import SHORT_REDUCTION
-from tensorsched.auto.gpu_routes import SECTOR, WARP, Block, Route
+from tensorsched.auto.gpu_routes import LINE, SECTOR, WARP, Block, Route
 from tensorsched.auto.groups import Operand
 from tensorsched.auto.hardware import Gpu
 from tensorsched.auto.patterns import run_length
 from tensorsched.auto.search import IMPOSSIBLE
 
 _REGISTERS, _MOST_REGISTERS, _MOST_WARPS, _MOST_BLOCKS = 65536, 255, 64, 32
-_SQUEEZE = 0.93  # The share of its registers that a thread can be held to without spilling.
-_L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 100, 14
-_MEMORY_LATENCY, _L2_LATENCY, _L1_LATENCY, _BLOCK_START = 750, 300, 45, 60
+_SQUEEZE = 0.97  # The share of its registers that a thread can be held to without spilling.
+_L2_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 110, 14
+_MEMORY_LATENCY, _L2_LATENCY, _L1_LATENCY, _BLOCK_START = 1100, 300, 48, 51
 _LONG_RUN = 256  # Bytes. Memory serves shorter runs below its speed.
-_MOST_UNROLLED = 2400  # Instructions in a loop, before they overflow the instruction cache.
 
 
 class Demand:
@@ -62,7 +61,7 @@ class Demand:
                 self.step += work
             else:
                 self.once += work
-        self.registers += (0.25 if group.anchor else 0.63) * sum(sorted(passing)[-2:])
+        self.registers += (0.25 if group.anchor else 0.43) * sum(sorted(passing)[-2:])
 
     def _store(self) -> None:
         group, block, root = self.group, self.block, self.group.root
@@ -71,14 +70,15 @@ class Demand:
         wavefronts, sectors = block.access(pattern, root.strides, root.bytes, width)
         stores = block.held(pattern) / width * len(root.op.outputs)
         self.once += stores
-        self.wavefronts += 0.8 * stores * wavefronts
-        written = stores * block.warps * sectors * SECTOR
-        self.traffic += 0.75 * written
-        self.wasted += max(written - pattern.count(block.tile) * root.bytes * len(root.op.outputs), 0)
+        self.wavefronts += 0.57 * stores * wavefronts
+        self.traffic += 0.72 * stores * block.warps * sectors * SECTOR
+        # The second cache takes about two cycles for each line that a store touches.
+        lines = block.held(pattern) * root.bytes * len(root.op.outputs) * WARP / LINE
+        self.traffic += 1.9 * _L2_BYTES_PER_CYCLE * block.warps * max(stores * wavefronts - lines, 0)
         run = run_length(pattern.extents(block.tile), root)
         # A sector that is written in part must be read first.
         is_partial = run * root.bytes % SECTOR or alignment * root.bytes % SECTOR
-        self.wasted += pattern.count(block.tile) / run * (60 if is_partial else 17)
+        self.wasted += pattern.count(block.tile) / run * (61 if is_partial else 21)
 
     def _load(self, route: Route) -> int:
         """Count an operand's way to the arithmetic. Returns the registers that it takes in passing."""
@@ -89,9 +89,9 @@ class Demand:
         work = loads + (0 if route.shared_bytes else held * operand.operations)
         is_repeated = operand.is_inner or (operand.is_invariant and not route.is_held)
         wavefronts = loads * route.wavefronts * (self.steps if is_repeated else 1)
-        self.wavefronts += wavefronts * (1 if route.shared_bytes else 0.7)
+        self.wavefronts += wavefronts * (1 if route.shared_bytes else 0.69)
         if is_repeated:
-            self.step += work * (1 if route.shared_bytes else 1.9)
+            self.step += work * (1 if route.shared_bytes else 4.5)
         else:
             self.once += work
         times = block.panels if route.shared_bytes and operand.is_inner else 1
@@ -103,8 +103,8 @@ class Demand:
         row = run_length(extents, operand.node) * operand.bytes
         rows = times * math.prod(extents) * operand.bytes / row
         is_astride = row % SECTOR or pattern.has_halo or operand.alignment * operand.bytes % SECTOR
-        self.traffic += rows * (row + SECTOR * bool(is_astride) + 0.1 * max(_LONG_RUN - row, 0))
-        self.wasted += 0.05 * rows * max(_LONG_RUN - row, 0)
+        self.traffic += rows * (row + SECTOR * bool(is_astride) + 0.14 * max(_LONG_RUN - row, 0))
+        self.wasted += 0.059 * rows * max(_LONG_RUN - row, 0)
         self.registers += held * (operand.is_invariant and route.is_held)
         return 0 if operand.is_invariant else held
 
@@ -118,9 +118,9 @@ class Demand:
             len(moving) > 2 and route.fetches > 1 and any(extent.bit_count() > 1 for extent in moving)
         )
         stores = route.fetches if is_straight else elements
-        loads = math.ceil(route.fetches) * (17 if divides else 1.5)
+        loads = math.ceil(route.fetches) * (18 if divides else 1.4)
         self.filling += times * (loads + stores + elements * operand.operations)
-        self.wavefronts += times * elements * operand.bytes / 4 * (1.3 if is_straight else 2)
+        self.wavefronts += times * elements * operand.bytes / 4 * (0.83 if is_straight else 2)
         is_ahead = operand.is_inner and block.is_pipelined
         self.shared_bytes += route.shared_bytes * (2 if is_ahead else 1)
         self.registers += 1.25 * elements * is_ahead
@@ -130,10 +130,11 @@ class Demand:
         if shared := [route for route in inner if route.shared_bytes]:
             # A fetch that some threads skip stands in a branch, and is waited for at its end.
             is_hidden = block.is_pipelined and all(route.fetches % 1 == 0 for route in shared)
-            self.waits += block.panels * (70 if is_hidden else _MEMORY_LATENCY)
-            self.filling += block.panels * (10 if block.is_pipelined else 20)
+            work = 3.1 * self.step * self.steps / block.panels if is_hidden else 0
+            self.waits += block.panels * (48 + max(_MEMORY_LATENCY - work, 0))
+            self.filling += block.panels * (9 if block.is_pipelined else 20)
         if direct := [route.operand for route in inner if not route.shared_bytes]:
-            self.waits += self.steps * (_L1_LATENCY + 1.3 * _L2_LATENCY * max(map(self._misses, direct)))
+            self.waits += self.steps * (_L1_LATENCY + 3.8 * _L2_LATENCY * max(map(self._misses, direct)))
 
     def _misses(self, operand: Operand) -> float:
         """The share of the steps that find an operand's elements in no sector that was loaded before."""
@@ -144,9 +145,9 @@ class Demand:
             share *= min(pattern.extents(step)[operand.run_dim] * operand.bytes / SECTOR, 1)
         return min(share / self.steps, 1)
 
-    def copies(self) -> list[int]:
+    def copies(self, gpu: Gpu) -> list[int]:
         """For each reduction axis, how many of a panel's steps to unroll, so that loads can run ahead."""
-        room, copies = min(_MOST_UNROLLED / (self.arithmetic * 1.1 + 1), SHORT_REDUCTION), []
+        room, copies = min(gpu.unrolled / (self.arithmetic * 1.1 + 1), SHORT_REDUCTION), []
         for count in reversed(self.block.tiling.threads[self.group.rank :]):
             copies.append(max(each for each in range(1, max(int(room), 1) + 1) if count % each == 0))
             room = room / count if copies[-1] == count else 0
@@ -164,25 +165,28 @@ class Demand:
         excess = max(
             self.registers / min(_MOST_REGISTERS, _REGISTERS / (warps * WARP)),
             block.threads / min(gpu.threads, 256 if self.group.anchor else 512),
-            self.step / _MOST_UNROLLED,
-            self.once / (2 * _MOST_UNROLLED),
+            self.step / gpu.unrolled,
+            self.once / (2 * gpu.unrolled),
             self.shared_bytes / gpu.shared_bytes,
         )
         if excess > 1:
             return IMPOSSIBLE * excess
-        copies, resident = math.prod(self.copies()), self.resident(gpu)
+        copies, resident = math.prod(self.copies(gpu)), self.resident(gpu)
         instructions = self.once + self.steps * (self.step + 4 / copies) + self.filling
-        instructions *= (
-            1 + 0.15 * self.is_guarded + 0.02 * max(self.step * copies, self.once) / _MOST_UNROLLED
-        )
+        instructions *= 1 + 0.12 * self.is_guarded + 0.014 * max(self.step * copies, self.once) / gpu.unrolled
+        if self.group.anchor and not any(each.pattern.has_halo for each in self.group.operands):
+            # A large tile has no registers to spare for several terms at once.
+            instructions *= 1 + 0.038 * (
+                math.prod(block.tiling.registers[self.group.rank :]) > 1 and self.registers > 100
+            )
         queued = math.ceil(block.count / gpu.multiprocessors)
         rounds = max(queued / resident, 1)
         memory = (self.group.bytes / gpu.multiprocessors + queued * self.wasted) / _MEMORY_BYTES_PER_CYCLE
         return math.hypot(
-            queued * warps * (instructions / 4 + 0.07 * self.wavefronts),
+            queued * warps * (instructions / 4 + 0.11 * self.wavefronts),
             queued * warps * self.wavefronts,
             queued * self.traffic / _L2_BYTES_PER_CYCLE,
             queued * _BLOCK_START,
-            (0.7 * rounds + 0.3 * math.ceil(rounds)) * (1.5 * instructions + self.waits),
-            memory * (1.4 - 0.4 * resident * warps / _MOST_WARPS),  # Few warps keep few loads in flight.
+            (0.7 * rounds + 0.3 * math.ceil(rounds)) * (0.97 * instructions + self.waits),
+            memory * (1.4 - 0.81 * resident * warps / _MOST_WARPS),  # Few warps keep few loads in flight.
         )

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorsched.auto.gpu_model import Demand
 from tensorsched.auto.gpu_routes import Block, Tiling
 from tensorsched.auto.groups import Group, Operand
 from tensorsched.auto.hardware import Gpu
 from tensorsched.auto.search import Search, Setting, factors
+
+# Where the search starts: whether operands are shared, registers and threads along the last two long axes,
+# virtual threads, and whether one thread covers the short axes.
+_STARTS = (
+    (0, (1, 1), (32, 4), 1, False),
+    (0, (4, 4), (32, 4), 1, True),
+    (1, (4, 8), (8, 16), 4, False),
+    (1, (1, 4), (32, 8), 2, True),
+)
 
 
 def _sharing(group: Group, operand: Operand) -> list[int]:
@@ -20,12 +31,16 @@ def _sharing(group: Group, operand: Operand) -> list[int]:
 def options(group: Group) -> list[list[int]]:
     """The values that each number of a tiling may take."""
     extents = group.tileable_extents
-    # A longer run for each thread would spread a warp's stores thinly over many lines.
-    longest = [4 if axis == group.last and extent > 9 else 16 for axis, extent in enumerate(extents)]
+    registers = [factors(extent, 16) for extent in extents]
+    for axis, extent in enumerate(extents[: group.rank]):
+        if group.anchor and extent > 256:  # The last block is shifted, so a tile need not divide the axis.
+            registers[axis] = [1, 2, 4, 8, 16]
+        if axis == group.last and extent > 9:  # A longer run would spread a warp's stores over many lines.
+            registers[axis] = [size for size in registers[axis] if size <= 4]
     patterns = [*group.members.values(), *(operand.pattern for operand in group.operands)]
     has_halo = any(pattern.has_halo and group.last in pattern.axes for pattern in patterns)
     return [
-        *map(factors, extents, longest),
+        *registers,
         *(factors(extent, 256) for extent in extents),
         [1, 2, 4] if group.anchor and group.last is not None and not has_halo else [1],
         *(_sharing(group, operand) for operand in group.operands),
@@ -45,12 +60,13 @@ def ranked(group: Group, gpu: Gpu) -> list[tuple[float, Tiling]]:
     trades += [[axis, count + axis] for axis in range(count)]
     search = Search(options(group), trades, lambda each: Demand(Block(group, tiling(each))).cycles(gpu))
     large = sorted((axis for axis in range(group.rank) if extents[axis] > 9), reverse=True)[:2]
-    for is_shared, registers, threads in ((0, (4, 2), (32, 4)), (1, (4, 8), (8, 16)), (1, (1, 4), (32, 8))):
-        tile = [extent if extent <= 9 and registers[0] == 1 else 1 for extent in extents]
-        lanes = [1] * count
+    for is_shared, registers, threads, repeats, holds_short_axes in _STARTS:
+        short = [extent if extent <= 9 else 1 for extent in extents]
+        tile, lanes = (short, [1] * count) if holds_short_axes else ([1] * count, short)
+        room = max(128 // math.prod(lanes[: group.rank]), 1)
         for axis, size, number in zip(large, registers, threads, strict=False):
-            tile[axis], lanes[axis] = size, number if len(large) > 1 else 128
+            tile[axis], lanes[axis] = size, min(number, room) if len(large) > 1 else room
         if count > group.rank:
             lanes[-1] = 16 if is_shared else 1
-        search.climb([*tile, *lanes, registers[1] // 2, *[is_shared] * len(group.operands)])
+        search.climb([*tile, *lanes, repeats, *[is_shared] * len(group.operands)])
     return [(cost, tiling(setting)) for cost, setting in search.ranked()]

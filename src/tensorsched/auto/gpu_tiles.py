@@ -67,11 +67,11 @@ def _root_loops(root: Stage, block: Block, thread: IterVar) -> tuple[Site, Site]
     return (root, outer), (root, inner)
 
 
-def _anchor_loops(stage: Stage, demand: Demand) -> tuple[Site, Site]:
+def _anchor_loops(stage: Stage, demand: Demand, gpu: Gpu) -> tuple[Site, Site]:
     """The loop over panels of shared memory, and the one over the steps within a panel."""
     rank, tiling = demand.group.rank, demand.block.tiling
     sizes = zip(
-        stage.op.reduce_axis, tiling.threads[rank:], demand.copies(), tiling.registers[rank:], strict=True
+        stage.op.reduce_axis, tiling.threads[rank:], demand.copies(gpu), tiling.registers[rank:], strict=True
     )
     parts = [cut(stage, axis, count // copies, copies, terms) for axis, count, copies, terms in sizes]
     panels, rolled, unrolled, terms = by_level(parts, 4)
@@ -94,7 +94,7 @@ def tile_on_gpu(group: Group, tiling: Tiling, gpu: Gpu) -> None:
 
     outer_sites = inner_sites = _root_loops(root, block, thread)
     if group.anchor is not None:
-        inner_sites = _anchor_loops(stages[group.anchor], demand)
+        inner_sites = _anchor_loops(stages[group.anchor], demand, gpu)
         if 1 < (resident := demand.resident(gpu)) <= _FEW_WARPS // block.warps:
             root.pragma(outer_sites[0][1], "resident_blocks", resident)
     for node, stage in stages.items():

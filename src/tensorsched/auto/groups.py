@@ -1,7 +1,7 @@
 """Fusion: gathering the stages that are computed tile by tile, in one pass over memory.
 
-A group grows from its root towards the inputs. Its axes are the root's, followed by the reduction axes of its
-anchor: the one long reduction whose loop the tile runs. A row group has no anchor. It keeps some of the root's
+A group grows from its root towards the inputs. Its axes are the root's, then the reduction axes of its anchor:
+the one long reduction whose loop the tile runs. A row group has no anchor. It keeps some of the root's
 axes, and reduces and rereads the rest for each of their values, as a softmax does.
 """
 
@@ -32,6 +32,7 @@ class Economy(NamedTuple):
     launch: float  # Instructions that take as long as starting another pass.
     most_held: int  # Elements of one stage in a typical tile.
     most_blur: int
+    has_only_registers: bool = False  # For its members to live in.
 
 
 @dataclass(eq=False)
@@ -73,7 +74,7 @@ class Operand:
         return math.gcd(offset, *map(int, others))
 
     def cache(self, scope: str, source: Tensor | None = None) -> Tensor:
-        """Have the group read it through a new stage. `source` is the cache that it is read through so far."""
+        """Have the group read it through a new stage. `source` is the cache that it reads so far."""
         schedule, tensor = self.node.flow.schedule, source or self.tensor
         readers = list(dict.fromkeys(read.reader.stage for read in self.reads))
         wanted = {(read.reader.stage, *map(id, read.load.indices)) for read in self.reads}
@@ -242,6 +243,12 @@ def _fits_tile(economy: Economy, group: Group, node: Node, pattern: Pattern) -> 
     if node.is_long and not (is_inner and node.steps <= LONGEST_NESTED and node.is_box):
         return False
     if pattern.blur > (0 if is_inner else economy.most_blur) or not node.is_box:
+        return False
+    # A tile of registers needs an extent that bound inference is sure to find.
+    blurred = [(dim, size) for dim, size in zip(pattern.dims, node.sizes, strict=True) if dim.blur]
+    if economy.has_only_registers and any(
+        size.terms or [x for _, x in dim.slopes] != [1] for dim, size in blurred
+    ):
         return False
     # What changes inside the anchor's loop has only registers to live in.
     tiles, most_held = (((4, 4),), 64) if is_inner else (economy.tiles, economy.most_held)

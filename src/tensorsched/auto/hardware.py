@@ -31,6 +31,7 @@ class Gpu(NamedTuple):
     multiprocessors: int
     threads: int  # The most in one block.
     shared_bytes: int  # The most for one block.
+    unrolled: int = 2400  # Instructions in a loop, before they overflow the instruction cache.
     warp: int = 32
 
 
@@ -63,7 +64,10 @@ def gpu_of(target: Any = "cuda") -> Gpu:
     """This machine's GPU of a target's kind, or a typical one if it has none."""
     target = Target(target)
     device = runtime.device(target.kind.name)
+    is_cuda = target.kind.name == "cuda"
     if not device.exist:
-        return Gpu(128, target.max_num_threads, 96 * 1024 if target.kind.name == "cuda" else 32 * 1024)
-    threads = min(target.max_num_threads, device.max_threads_per_block)
-    return Gpu(device.multi_processor_count, threads, min(device.max_shared_memory_per_block, 227 * 1024))
+        gpu = Gpu(128, target.max_num_threads, 96 * 1024 if is_cuda else 32 * 1024)
+    else:
+        threads = min(target.max_num_threads, device.max_threads_per_block)
+        gpu = Gpu(device.multi_processor_count, threads, min(device.max_shared_memory_per_block, 227 * 1024))
+    return gpu if is_cuda else gpu._replace(unrolled=400)  # Some OpenCL compilers take minutes over more.

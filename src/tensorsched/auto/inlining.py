@@ -1,4 +1,4 @@
-"""Which stages to inline: those that are worked out no more often for it, and those that cost next to nothing."""
+"""Which stages to inline: those that are worked out no more often for it, and those that cost little."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MOST_COPIES = 32
 
 
 def _is_expanding(node: Node) -> bool:
-    """Whether it is much larger than what it is made from, as all differences between two sets of points are."""
+    """Whether it is much larger than its inputs, as all differences between two sets of points are."""
     return node.volume > 2 * sum(producer.volume for producer in {read.producer for read in node.own_reads})
 
 

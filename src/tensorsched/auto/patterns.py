@@ -61,7 +61,7 @@ def _offset(index: Form, places: Mapping[Var, Dim]) -> float:
     for atom, coefficient in index.terms.items():
         if type(atom) is Compound and atom.kind in (Min, Max, FloorDiv):
             side = atom.b if atom.a.variables.isdisjoint(places) else atom.a
-            offset += coefficient * _offset(side, places) / (atom.kind is FloorDiv and atom.b.value or 1)
+            offset += coefficient * _offset(side, places) / ((atom.kind is FloorDiv and atom.b.value) or 1)
     return offset
 
 

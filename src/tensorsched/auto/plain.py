@@ -23,7 +23,7 @@ def is_stream(group: Group) -> bool:
     last = [axis for axis, extent in zip(root.axes, root.shape, strict=True) if extent > 1][-1:]
     # Only a tile can serve an operand that runs along another axis.
     return all(
-        abs(stride_of(read, axis.var)) <= 1
+        abs(stride_of(read, axis.var)) <= 4
         or all(abs(stride_of(read, other.var)) != 1 for other in root.axes)
         for axis in last
         for read in root.reads

@@ -23,7 +23,9 @@ from tensorsched.tir.expr import Var
 from tensorsched.tir.reducer import as_tuple
 
 _ON_CPU = Economy(tiles=((32, 256), (8, 16, 128)), round_trip=8, launch=2e4, most_held=2**15, most_blur=2)
-_ON_GPU = Economy(tiles=((8, 4), (2, 4, 4)), round_trip=20, launch=5e7, most_held=160, most_blur=2)
+_ON_GPU = Economy(
+    tiles=((8, 4), (2, 4, 4)), round_trip=20, launch=5e7, most_held=160, most_blur=1, has_only_registers=True
+)
 
 
 def _schedule_on_cpu(group: Group | Node, cpu: Cpu) -> None:
@@ -51,17 +53,18 @@ def _analysed(schedule: Schedule, sizes: Mapping[Var, int]) -> Flow:
     return flow
 
 
-def _fill_in(schedule: Schedule, hardware: Cpu | Gpu, sizes: Mapping[Var, int]) -> Schedule:
+def _fill_in(schedule: Schedule, hardware: Cpu | Gpu, sizes: Mapping[Var, int]) -> list[Group | Node]:
     flow = _analysed(schedule, sizes)
     if split_long_reductions(flow, hardware):
         flow = _analysed(schedule, sizes)
-    for found in list(form_groups(flow, _ON_CPU if isinstance(hardware, Cpu) else _ON_GPU)):
+    groups = list(form_groups(flow, _ON_CPU if isinstance(hardware, Cpu) else _ON_GPU))
+    for found in groups:
         group = found.root if isinstance(found, Group) and plain.is_stream(found) else found
         _schedule_on_cpu(group, hardware) if isinstance(hardware, Cpu) else _schedule_on_gpu(group, hardware)
     for node in flow.nodes.values():
         if node.is_inlined or node.is_operand:
             node.stage.compute_inline()
-    return schedule
+    return groups
 
 
 @user_facing
@@ -74,17 +77,17 @@ def autoschedule(args: Any, target: Any = None) -> Schedule:
         each for each in as_tuple(args) if isinstance(each, Tensor) and not isinstance(each.op, PlaceholderOp)
     ]
     if not outputs:
-        raise TVMError(
-            f"autoschedule needs the tensors to compute among its arguments, as in [A, B, C]: {args!r} has none."
-        )
+        raise TVMError(f"autoschedule needs the tensors to compute, as in [A, B, C], and {args!r} has none.")
     target = Target(target or Target.current() or "llvm")
     hardware, volume = (gpu_of(target), 2**24) if target.is_gpu else (cpu_of(target), 2**20)
     schedule = create_schedule(outputs)
     shapes = [op.output(0).shape for op in schedule.user_ops]
-    _fill_in(schedule, hardware, usual_sizes(shapes, volume))
-    cases = list(special_cases(shapes, volume))
+    groups = _fill_in(schedule, hardware, usual_sizes(shapes, volume))
+    # Versions of a contraction take long to compile, and its tiles lose little to a narrow side.
+    cases = list(special_cases(shapes, volume, not any(isinstance(x, Group) and x.anchor for x in groups)))
     usual = schedule.as_python() if cases else ""
     for condition, sizes in cases:
-        if _fill_in(create_schedule(outputs), hardware, sizes).as_python() != usual:
+        _fill_in(trial := create_schedule(outputs), hardware, sizes)
+        if trial.as_python() != usual:
             _fill_in(schedule.specialize(condition), hardware, sizes)
     return schedule

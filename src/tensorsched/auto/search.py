@@ -10,12 +10,11 @@ Setting = tuple[int, ...]
 IMPOSSIBLE = 1e30  # A cost. Times the excess over a limit, it still leads a search back inside.
 
 
-def factors(extent: int, most: int, unit: int = 1) -> list[int]:
-    """The tile extents worth trying along an axis: powers of two, and what divides it. All are whole units."""
-    count = math.ceil(extent / unit)
-    powers = [2**power for power in range(most.bit_length()) if 2**power < count and count > 9]
-    divisors = [each for each in range(1, min(most, count, 64) + 1) if count % each == 0]
-    return [each * unit for each in sorted({*powers, *divisors, *[count][: count <= most]})]
+def factors(extent: int, most: int) -> list[int]:
+    """The tile extents worth trying along an axis: what divides it, and on a long one powers of two."""
+    powers = [2**power for power in range(most.bit_length()) if 2**power < extent and extent > 9]
+    divisors = [each for each in range(1, min(most, extent, 64) + 1) if extent % each == 0]
+    return sorted({*powers, *divisors, *[extent] * (extent <= most)})
 
 
 def blend(*costs: float) -> float:

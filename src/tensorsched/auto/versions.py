@@ -1,4 +1,4 @@
-"""Sizes that are known only at the call: the few cases that get a schedule each, and what they are planned for."""
+"""Sizes that are known only at the call: the few cases that get a schedule each."""
 
 from __future__ import annotations
 
@@ -31,10 +31,12 @@ def usual_sizes(shapes: Sequence[Sequence[PrimExpr]], volume: int) -> Sizes:
     return _sizes_for(shapes, volume, 61, {})
 
 
-def special_cases(shapes: Sequence[Sequence[PrimExpr]], volume: int) -> Iterator[tuple[PrimExpr, Sizes]]:
+def special_cases(
+    shapes: Sequence[Sequence[PrimExpr]], volume: int, with_narrow: bool
+) -> Iterator[tuple[PrimExpr, Sizes]]:
     """Small tensors, and then large ones that are narrow along one axis. `volume` is a usual tensor's."""
     small = _sizes_for(shapes, volume // 512, _NARROW, {})
     if small:
         yield all_of(*(variable <= 2 * size for variable, size in small.items())), small
-    for variable in small if 1 < len(small) <= _MOST_NARROW else ():
+    for variable in small if with_narrow and 1 < len(small) <= _MOST_NARROW else ():
         yield variable <= 2 * _NARROW + 2, _sizes_for(shapes, volume, 61, {variable: _NARROW})

@@ -52,10 +52,11 @@ def parsed(machine: Any, source: str, *others: str) -> Iterator[Any]:
         yield module
 
 
-def optimise(module: Any, machine: Any, thorough: bool = True) -> None:
+def optimise(module: Any, machine: Any, thorough: bool = True, joins_scalars: bool = True) -> None:
     """Run LLVM's -O3 pipeline, or only move variables into registers and inline what asks for it."""
     options = binding.create_pipeline_tuning_options(3 if thorough else 0)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = thorough
+    options.loop_vectorization = options.loop_interleaving = thorough
+    options.slp_vectorization = thorough and joins_scalars
     builder = binding.create_pass_builder(machine, options)
     if thorough:
         passes = builder.getModulePassManager()
@@ -115,9 +116,18 @@ class Compiled:
 
     @contextlib.contextmanager
     def _optimised(self, *others: str) -> Iterator[tuple[Any, Any]]:
-        with lock, self._used.machine(3) as machine, parsed(machine, self.source, *others) as module:
-            optimise(module, machine)
-            yield module, machine
+        # LLVM 22's SLP vectorizer can leave a use ahead of its value, on which the next step would abort.
+        for joins_scalars in (True, False):
+            with lock, self._used.machine(3) as machine, parsed(machine, self.source, *others) as module:
+                optimise(module, machine, joins_scalars=joins_scalars)
+                try:
+                    module.verify()
+                except RuntimeError as error:
+                    if joins_scalars:
+                        continue
+                    raise InternalError(f"This is a bug in LLVM: it has made invalid IR. {error}") from None
+                yield module, machine
+                return
 
     def _emit(self, module: Any, machine: Any, *others: str) -> bytes:
         code, features = bytes(machine.emit_object(module)), self._used.features

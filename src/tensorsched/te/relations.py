@@ -26,7 +26,7 @@ class Split(NamedTuple):
         return extents[self.outer] * extents[self.inner] != extents[self.parent]
 
     def overhang(self, facts: Facts, extents: Mapping[IterVar, Form], outer: Form) -> Form | None:
-        """If the last piece is shifted: how far the piece number `outer` would begin past that one's start."""
+        """If the last piece is shifted: how far past its start the piece number `outer` would begin."""
         if not (self.shifts_last and self.overshoots(extents)):
             return None
         return outer * extents[self.inner] - facts.maximum(extents[self.parent] - extents[self.inner], ZERO)

@@ -179,7 +179,7 @@ class Schedule:
 
     @primitive
     def specialize(self, condition: Any) -> Schedule:
-        """A new plain schedule of the same outputs, which a call uses instead if its sizes meet `condition`."""
+        """A new plain schedule of the same outputs, which a call uses if its sizes meet `condition`."""
         condition = as_condition(condition, "specialize")
         axes = {axis.var for stage in self.stages for axis in stage.all_iter_vars}
         if condition.reads or condition.variables & axes:

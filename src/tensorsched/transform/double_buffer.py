@@ -49,7 +49,7 @@ def _is_producer(stmt: Any) -> bool:
 
 
 def _staged(stmt: Any, loops: Sequence[For] = ()) -> tuple[Buffer, Stmt, Stmt] | None:
-    """A plain nest around one store, as a buffer of registers, a nest that fills it and one that empties it."""
+    """A plain nest around one store, as registers, a nest that fills them and one that empties them."""
     if type(stmt) is BufferStore and stmt.value.dtype is stmt.buffer.dtype:
         shape = [loop.extent for loop in loops]
         if not all(type(extent) is IntImm for extent in shape) or math.prod(map(int, shape)) > _MOST_STAGED:  # type: ignore[arg-type]

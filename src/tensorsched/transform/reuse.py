@@ -72,7 +72,9 @@ def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
 
     def can_move(stmt: Allocate, is_certain: bool) -> bool:
         if stmt.constant_bytes is not None:
-            return in_kernel or stmt.constant_bytes > _SMALL_ON_HOST
+            # Each version of a register tile keeps its own array: one index that varies puts it in memory.
+            is_shared = in_kernel and not stmt.buffer_var.scope.startswith("local")
+            return is_shared or stmt.constant_bytes > _SMALL_ON_HOST
         return is_certain and not any(each.reads or each.variables & defined for each in stmt.extents)
 
     def visit(block: Stmt, loops: tuple[_Period, ...], is_ours: bool, is_certain: bool) -> Task[Stmt]:

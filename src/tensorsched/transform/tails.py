@@ -179,7 +179,7 @@ def _partitioned(loop: For, facts: Facts) -> Stmt:
 
 
 def _has_filling_at_edge(stmt: Any, facts: Facts) -> bool:
-    """Whether a small buffer's producers meet an edge. If only its last user does, that alone needs versions."""
+    """Whether a small buffer's producers meet an edge. If not, only its last user needs versions."""
     while type(stmt) in (Allocate, SeqStmt):
         if any(_full_margins(producer, facts) for producer in stmt.children[:-1]):
             return True

@@ -22,7 +22,9 @@ def A(ib):
 
 def lowered(ib, *parameters, kind="c"):
     parameters = [getattr(each, "buffer", each) for each in parameters]
-    return lower_to_machine(tir.PrimFunc(parameters, ib.get(), attrs={"global_symbol": "f"}), Target(kind), lambda: 32)
+    return lower_to_machine(
+        tir.PrimFunc(parameters, ib.get(), attrs={"global_symbol": "f"}), Target(kind), lambda: 32
+    )
 
 
 def of_kind(function, kind):

@@ -1,0 +1,61 @@
+"""Programs that LLVM alone would compile slowly, wrongly or not at all."""
+
+import numpy as np
+import pytest
+
+import tensorsched as ts
+from tensorsched import te
+
+
+@pytest.mark.parametrize("lanes", [9, 17, 24, 48, 53])
+def test_an_accumulator_of_any_width_stays_in_vectors(lanes):
+    A, k = te.placeholder((te.var("n"), 60), name="A"), te.reduce_axis((0, 50), "k")
+    both = te.comm_reducer(lambda a, b: (a[0] + b[0], te.max(a[1], b[1])), lambda *_: (0.0, -np.inf))
+    total, peak = te.compute((57,), lambda j: both((A[k, j], A[k, j + 1]), k), name="B")
+    s = te.create_schedule(total.op)
+    outer, inner = s[total].split(total.op.axis[0], lanes)
+    s[total].reorder(outer, k, inner)
+    s[total].vectorize(inner)
+    source = ts.testing.check(s, [A, total, peak], sizes={"n": 50}).get_source()
+    assert lanes < 16 or f"fadd contract <{lanes} x float>" not in source
+
+
+def test_signs_taken_from_a_high_vector_register():
+    """With AVX-512, LLVM 22 reads the signs of the remainders from the wrong register."""
+    A, I = te.placeholder((37,), "bfloat16", "A"), te.placeholder((78,), "int32", "I")
+
+    def element(i, j):
+        mixed = A[(i - 2) % 74 // 2] * te.const(1.5, "bfloat16") + A[j % 2]
+        return mixed + A[(I[i] - 3) % 37] + (I[i // 3] % 13).astype("bfloat16")
+
+    B = te.compute((78, 3), element, name="B")
+    s = te.create_schedule(B.op)
+    s[B].unroll(s[B].split(B.op.axis[0], 13)[1])
+    s[B].vectorize(B.op.axis[1])
+    ts.testing.check(s, [A, I, B], seed=422)
+
+
+def test_code_that_the_slp_vectorizer_makes_invalid():
+    A = te.placeholder((3, 5), "float64", "A")
+    B = te.compute((6, 8), lambda i, j: A[(i - 1) % 3, te.max(te.min(j - 1, 4), 0)] * 1.5, name="B")
+    both = te.comm_reducer(
+        lambda a, b: (a[0] + b[0], te.max(a[1], b[1])),
+        lambda *dtypes: [te.const(0, dtypes[0]), te.min_value(dtypes[1])],
+    )
+
+    def element(j):
+        k = te.reduce_axis((0, 6), "k")
+        return both((B[k, j] - 3, B[k, j] - 3), k, where=k <= j)
+
+    total, peak = te.compute((8,), element, name="C")
+    s = te.create_schedule(total.op)
+    s[B].fuse(*B.op.axis)
+    flat, copy = s.cache_write(B, "global"), s.cache_read(B, "global", [total.op])
+    s[total].vectorize(total.op.axis[0])
+    _, columns, rows, lanes = s[copy].tile(*copy.op.axis, 4, 2)
+    s[copy].split(s[copy].split(rows, nparts=16)[0], 8)
+    s[copy].vectorize(lanes)
+    s[B].compute_at(s[copy], columns)
+    s[flat].compute_at(s[B], s[B].fuse(*B.op.axis))
+    s[flat].vectorize(s[flat].split(flat.op.axis[0], 4, shift_last=True)[1])
+    ts.testing.check(s, [A, total, peak])
