@@ -91,6 +91,8 @@ def measure(workload, size, options, limits):
         require_close(output, result, f"{workload.name} from {name}")
         del result
         times[name], calls[name] = _timed(call, device)[1], call
+    if not times:
+        raise SystemExit(f"Only a compiler can run {workload.name} at this size. Name one in --compilers.")
     bar = _HOPELESS * min(times.values()) + 1e-3
     times |= seconds_of({name: call for name, call in calls.items() if times.get(name, 0) <= bar}, device)
     bytes_moved = sum(each.nbytes for each in (*inputs, output))

@@ -6,6 +6,8 @@ and B in shared memory, and a thread keeps a tile of C and one column and one ro
     python tutorials/cuda_gemm.py
 """
 
+import math
+
 import numpy as np
 
 import tensorsched as ts
@@ -28,13 +30,14 @@ def gemm(rows, columns, depth, warps=(2, 2), lanes=(8, 4), repeats=(2, 4), panel
 
     # Cut each axis into block, warp, repeat, lane and vector. A thread's repeats lie a whole row of lanes
     # apart, so that the lanes of a warp read neighbouring vectors of shared memory.
+    # A ragged last block moves back to end at the edge, so that its loads need no guards.
     pieces = []
-    for axis, *factors in zip(C.op.axis, lanes, repeats, warps, strict=True):
+    for axis, *factors in zip(C.op.axis, warps, repeats, lanes, strict=True):
         parts = []
-        for factor in (VECTOR, *factors):
-            axis, inner = s[C].split(axis, factor)
-            parts.append(inner)
-        pieces.append([axis, *reversed(parts)])
+        for level in range(4):
+            outer, axis = s[C].split(axis, math.prod(factors[level:]) * VECTOR, shift_last=level == 0)
+            parts.append(outer)
+        pieces.append([*parts, axis])
     block, warp, repeat, lane, vector = zip(*pieces, strict=True)
     s[C].reorder(*block, *repeat, *warp, *lane, *vector)
     thread = s[C].fuse(*warp, *lane)

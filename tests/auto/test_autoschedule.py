@@ -75,6 +75,14 @@ def an_empty_input_under_a_guard():
 
 
 @graph
+def a_gather_through_an_inlined_stage():
+    A, I = te.placeholder((5000,), name="A"), te.placeholder((1,), "int32", "I")
+    costly = te.compute((5000,), lambda i: te.exp(A[i]), name="costly")
+    third = te.compute((1,), lambda j: costly[te.abs(j - 2)], name="third")
+    return [A, I], [te.compute((4000,), lambda i: A[i] + third[I[0]] + third[0])]
+
+
+@graph
 def vectors():
     A = te.placeholder((37,), "int8x4", "A")
     return [A], [A + A]

@@ -1,7 +1,7 @@
 """Fusion: gathering the stages that are computed tile by tile, in one pass over memory.
 
-A group grows from its root towards the inputs. Its axes are the root's, then the reduction axes of its anchor:
-the one long reduction whose loop the tile runs. A row group has no anchor. It keeps some of the root's
+A group grows from its root towards the inputs. Its axes are the root's, then the reduction axes of its
+anchor: the long reduction whose loop the tile runs. A row group has no anchor. It keeps some of the root's
 axes, and reduces and rereads the rest for each of their values, as a softmax does.
 """
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 
+from tensorsched.arith import Form
 from tensorsched.auto.flow import Flow, Node, Read
+from tensorsched.tir.expr import Var
 
 _CHEAP = 4  # Instructions, with loads, that may be repeated for each use.
 _MOST_COPIES = 32
@@ -19,12 +22,26 @@ def _rereads(consumer: Node, node: Node) -> bool:
     return consumer.is_long and consumer.volume * consumer.steps > 8 * node.volume
 
 
+def _moved(read: Read, values: Mapping[Var, Form]) -> Read:
+    """A read of an inlined stage whose axes have `values`."""
+    facts, indices = read.reader.flow.facts, []
+    for index, written in zip(read.indices, read.load.indices, strict=True):
+        # A value that is loaded has no range until it is checked, however short its axis is.
+        loaded = [
+            value for variable, value in values.items() if variable in written.variables and _is_loaded(value)
+        ]
+        indices.append(loaded[0] if loaded else facts.substitute(index, values))
+    return read._replace(indices=tuple(indices))
+
+
+def _is_loaded(index: Form) -> bool:
+    return any(leaf.reads for leaf in index.leaves())
+
+
 def choose_inlining(flow: Flow) -> None:
     """Mark the nodes to inline, and give every other its `reads` through them."""
     # For each node, where it is read: by which stage that is not inlined, and at which indices in its axes.
-    uses: dict[Node, dict[tuple[Node, tuple[object, ...]], list[Read]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    uses: dict[Node, dict[tuple[Node, tuple[Form, ...]], list[Read]]] = defaultdict(lambda: defaultdict(list))
     repeated: dict[Node, float] = defaultdict(float)  # The cost of what is inlined after it, and so repeated.
     for node in reversed(flow.nodes.values()):
         places = uses.pop(node, {})
@@ -50,7 +67,7 @@ def choose_inlining(flow: Flow) -> None:
             consumer.operations += node.operations * node.is_inlined
             values = dict(zip(variables, indices, strict=False))
             for read in node.own_reads:
-                moved = read._replace(indices=tuple(flow.facts.substitute(x, values) for x in read.indices))  # type: ignore[arg-type]
+                moved = _moved(read, values)
                 uses[read.producer][consumer, moved.indices].append(moved)
                 if is_repeated and (node.is_inlined or node.is_operand):
                     repeated[read.producer] = max(repeated[read.producer], cost)

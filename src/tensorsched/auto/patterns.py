@@ -41,6 +41,8 @@ class Dim(NamedTuple):
 
 
 def _blur(index: Form, places: Mapping[Var, Dim]) -> int:
+    if not all(isinstance(leaf, Var) for leaf in index.leaves()):
+        return SCATTERED  # It is loaded, or worked out in a way that no form describes.
     blur = 0
     for atom in index.terms:
         if type(atom) is Compound and (atom.kind in (Min, Max) or (atom.kind is FloorDiv and atom.b.value)):
@@ -48,9 +50,7 @@ def _blur(index: Form, places: Mapping[Var, Dim]) -> int:
             blur = max(
                 blur, SCATTERED if len(moving) > 1 else max([1, *(_blur(side, places) for side in moving)])
             )
-        elif not isinstance(atom, Var) and (
-            not atom.variables.isdisjoint(places) or getattr(atom, "reads", False)
-        ):
+        elif not isinstance(atom, Var) and not atom.variables.isdisjoint(places):
             blur = SCATTERED
     return blur
 
