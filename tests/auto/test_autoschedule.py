@@ -83,6 +83,20 @@ def a_gather_through_an_inlined_stage():
 
 
 @graph
+def column_sums_around_an_axis_of_one():
+    A = te.placeholder((3000, 12, 1, 20), name="A")
+    return [A], [topi.sum(A, 0)]
+
+
+@graph
+def a_symbolic_reduction_inside_another():
+    n = te.var("n")
+    A, k, r = te.placeholder((n, 40), "int32", "A"), te.reduce_axis((0, n // 3)), te.reduce_axis((0, 40))
+    inner = te.compute((3, 40), lambda i, j: te.max(A[k * 3 + i, j], k))
+    return [A], [te.compute((3,), lambda i: te.sum(inner[0, r] * (i + r), r))]
+
+
+@graph
 def vectors():
     A = te.placeholder((37,), "int8x4", "A")
     return [A], [A + A]

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from tensorsched import runtime, tir
+from tensorsched import runtime, te, tir
 from tensorsched.tir import Ramp
 from tensorsched.tir.calls import storage_sync
 
@@ -135,3 +135,13 @@ def test_wide_copies_at_long_addresses(gpu_code, terms):
             row ^= steps[n]
         B[Ramp(row * 4, 1, 4)] = A[Ramp((15 - i) * 4, 1, 4)]
     np.testing.assert_array_equal(code.run()[1], a.reshape(16, 4)[::-1].ravel())
+
+
+def test_a_clamp_is_not_left_for_the_compiler_to_fuse(on_gpu):
+    """Older NVRTC makes one instruction of `max(min(x, n), 0)`, and takes a wrong comparison from it."""
+    A, n = te.placeholder((64,), "int32", "A"), te.var("n")
+    B = te.compute((64,), lambda i: te.max(te.min(A[i], 2), 0) + 8 * te.max(0, te.min(A[i], n - 5)), name="B")
+    s = te.create_schedule(B.op)
+    s[B].bind(B.op.axis[0], te.thread_axis("threadIdx.x"))
+    for size in (2, 9):
+        assert "max(min(" not in on_gpu(s, [A, B, n], inputs=[np.arange(-32, 32, dtype="int32"), size])

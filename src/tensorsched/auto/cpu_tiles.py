@@ -160,7 +160,7 @@ def tile_on_cpu(layout: Layout, tiling: Tiling) -> None:
             stage.compute_at(*anchor_site)
         else:
             _in_registers(stage, lanes[node], stage.op.reduce_axis)
-            unroll(stage, stage.op.reduce_axis if node.steps <= LONGEST_UNROLLED else [])
+            unroll(stage, stage.op.reduce_axis if node.steps <= LONGEST_UNROLLED and not node.is_long else [])
             stage.compute_at(*(step_site if group.is_inner(group.members[node]) else tile_site))
     for operand, stage in packs.items():
         stage.compute_at(*(pack_site if operand.is_inner else task_site))

@@ -43,6 +43,9 @@ def arrange(stage: Stage, *levels: Sequence[Any]) -> None:
 def fused(stage: Stage, axes: Sequence[Any]) -> IterVar:
     """One loop for `axes`. For none it is a new outermost loop that runs once."""
     order = present(axes)
+    if order:  # Loops of one iteration may have been left among them.
+        among = stage.leaf_iter_vars[stage.position(order[0]) : stage.position(order[-1])]
+        arrange(stage, [axis for axis in among if axis not in set(order)], order)
     return order[0] if len(order) == 1 else stage.fuse(*order)
 
 

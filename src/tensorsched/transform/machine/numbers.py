@@ -119,6 +119,14 @@ def _float_extreme(kind: type, a: PrimExpr, b: PrimExpr, is_native: bool) -> Pri
     return kind(a, b) if is_native else Select(maths.isnan(b), const(math.nan, a.dtype), chosen)
 
 
+def _raised_first(a: PrimExpr, b: PrimExpr) -> PrimExpr:
+    """`max(min(x, y), 0)` is `min(max(x, 0), max(y, 0))`. Before 13.4, NVRTC miscompiles the first for Hopper."""
+    for inner, limit in ((a, b), (b, a)):
+        if type(inner) is Min and operators.is_const(limit, 0):
+            return Min(*(operators.maximum(each, limit) for each in inner.operands))
+    return Max(a, b)
+
+
 def _truncate(value: PrimExpr, dtype: DataType) -> PrimExpr:
     """As NumPy on x86: through int32 or int64, whose least value stands for all that does not fit."""
     bits = 32 if dtype.bits < 32 or (dtype.bits == 32 and dtype.is_signed) else 64
@@ -194,6 +202,8 @@ class _Numbers:
             return _divide(kind, operands[0], operands[1], self.least(node.a), self.least(node.b))
         if kind in _SHIFTS:
             return _shift(kind, *operands)
+        if kind is Max and self.language in ("cuda", "opencl"):
+            return _raised_first(*operands)
         return rebuilt(node, operands)
 
     def cast(self, value: PrimExpr, dtype: DataType) -> PrimExpr:
