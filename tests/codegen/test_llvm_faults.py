@@ -59,3 +59,15 @@ def test_code_that_the_slp_vectorizer_makes_invalid():
     s[flat].compute_at(s[B], s[B].fuse(*B.op.axis))
     s[flat].vectorize(s[flat].split(flat.op.axis[0], 4, shift_last=True)[1])
     ts.testing.check(s, [A, total, peak])
+
+
+def test_a_narrowing_store_of_one_lane_leaves_the_next_alone():
+    A, k = te.placeholder((4,), "bfloat16", "A"), te.reduce_axis((1, 4), "k")
+    X = te.placeholder((te.var("n"),), "bfloat16", "X")
+    B = te.compute(X.shape, lambda i: te.sum(X[i] * A[k], k), name="B")
+    s = te.create_schedule(B.op)
+    _, pair = s[B].split(s[B].fuse(*s[B].split(k, 8)), nparts=4)
+    partial = s[s.rfactor(B, pair, -1)]
+    partial.compute_at(s[B], s[B].op.axis[0])
+    partial.vectorize(partial.split(pair, 8)[1])
+    ts.testing.check(s, [A, X, B], sizes={"n": 13})

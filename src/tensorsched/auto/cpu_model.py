@@ -18,7 +18,7 @@ from tensorsched.auto.patterns import Pattern, run_length
 from tensorsched.auto.search import blend
 
 _LATENCY = 4
-_LINE, _PAGE, _WAYS = 64, 4096, 6
+_LINE, _PAGE, _WAYS, _STREAMS = 64, 4096, 6, 7
 LONGEST_UNROLLED = 9  # Steps of a nested reduction.
 _MOST_UNROLLED = 400  # Vector operations in a loop.
 _NEAR_BYTES_PER_CYCLE, _FAR_BYTES_PER_CYCLE = 48, 12
@@ -139,7 +139,10 @@ class Demand:
         pattern, tiling, rank = operand.pattern, self.tiling, self.group.rank
         extents, in_loop = pattern.extents(self.task), operand.is_inner or operand.is_invariant
         size, run = math.prod(extents) * operand.bytes, run_length(extents, operand.node)
-        self.far += size * (1 + _RUN_BYTES / (run * operand.bytes))
+        tile = [1] * len(self.task)
+        tile[max(rank - 2, 0)] = tiling.rows
+        streams = self._crowding(pattern, tile) if set(operand.users).issubset(self.layout.stored) else 1
+        self.far += size * (1 + _RUN_BYTES / (run * operand.bytes)) * streams
         if not set(operand.users).issubset(self.layout.stored):
             self.loads[in_loop] += self._vectors(pattern) * self._load_cycles(operand, bool(is_packed))
         stride = pattern.stride(tiling.lane_axis, operand.node.strides)
@@ -173,6 +176,10 @@ class Demand:
         shared = sum(alone for pattern, alone in pairs if alone < self._vectors(pattern) < alone * self.terms)
         return shared or sum(sorted(each)[:-1])
 
+    def _crowding(self, pattern: Pattern, tile: Sequence[int]) -> float:
+        """How much slower memory is when a tile sweeps more rows at once than the prefetcher follows."""
+        return max(math.prod(pattern.extents(tile)[:-1]) / _STREAMS, 1)
+
     def _clashes(self, pattern: Pattern, node: Node) -> bool:
         """Whether a tile has more rows in one set of the first cache than the set has ways."""
         pairs = zip(pattern.extents(self.tiling.registers), node.strides, strict=True)
@@ -197,7 +204,8 @@ class Demand:
         each_lane = 3 if stride * root.bytes >= _LINE else 1.2
         self.loads[0] += stores * (_STORE if stride == 1 else self.layout.lanes * each_lane)
         run = run_length(pattern.extents(self.task), root) * root.bytes
-        self.far += pattern.count(self.task) * root.bytes * (1 + _RUN_BYTES / run)
+        streams = self._crowding(pattern, self.tiling.registers) if self.layout.stored else 1
+        self.far += pattern.count(self.task) * root.bytes * (1 + _RUN_BYTES / run) * streams
 
     def cycles(self) -> float:
         group, cpu, tiling, rank = self.group, self.cpu, self.tiling, self.group.rank

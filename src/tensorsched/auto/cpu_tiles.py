@@ -65,14 +65,14 @@ def _in_registers(stage: Stage, along: int | None, *outer: Any) -> None:
 
 
 def _tile_loops(
-    stage: Stage, axes: dict[int, IterVar], tiling: Tiling, tasks: Sequence[int]
+    stage: Stage, axes: dict[int, IterVar], tiling: Tiling, tasks: Sequence[int], may_shift: bool = True
 ) -> list[list[Any]]:
     """Split the loops of the group's spatial axes: over tasks, over a task's tiles, and within a tile."""
     parts = []
     for number in sorted(axes, key=lambda number: number == tiling.lane_axis):
         # Panels begin at whole multiples of a tile. Elsewhere the last tile can end at the edge.
-        may_shift = number != tiling.lane_axis or not any(tiling.packed)
-        tile, register = cut(stage, axes[number], tiling.registers[number], shift_last=may_shift)
+        is_shifted = may_shift and (number != tiling.lane_axis or not any(tiling.packed))
+        tile, register = cut(stage, axes[number], tiling.registers[number], shift_last=is_shifted)
         parts.append([*cut(stage, tile, tasks[number]), register])
     return by_level(parts, 3)
 
@@ -130,7 +130,10 @@ def tile_on_cpu(layout: Layout, tiling: Tiling) -> None:
     elif (cached := anchor if is_rolled else group.root) is not None and cached.is_reduction:
         stages[cached] = stage_of(root, schedule.cache_write(cached.stage.op.outputs, "local"))
 
-    tasks, tiles, registers = _tile_loops(root, dict(enumerate(root.op.axis)), tiling, tiling.tasks)
+    # A tile that reads only the task's own buffers may run past the edge, which is cheaper than shifting it.
+    tasks, tiles, registers = _tile_loops(
+        root, dict(enumerate(root.op.axis)), tiling, tiling.tasks, not layout.stored
+    )
     arrange(root, tasks, root.op.reduce_axis, tiles, registers)
     unroll(root, registers[-1:] if is_rolled else registers, lanes=registers[-1])
     task = fused(root, tasks)

@@ -200,6 +200,12 @@ class ValuePrinter:
         instruction = "getelementptr inbounds" if in_bounds else "getelementptr"
         return self.emit(f"{instruction} {type_of(dtype)}, ptr {self.variables[data]}, {self.typed(index)}")
 
+    def _never_constant(self, mask: str, lanes: int) -> str:
+        """If LLVM 22 sees that a narrowing store has just one lane, it stores that lane at its old width."""
+        zero = self.emit('call i32 asm "", "=r,0"(i32 0) nounwind willreturn memory(none)')
+        false = self.emit(f"insertelement <1 x i1> poison, i1 {self.emit(f'icmp ne i32 {zero}, 0')}, i32 0")
+        return self.emit(f"or <{lanes} x i1> {mask}, {self._shuffled(false, BOOL, 'poison', (0,) * lanes)}")
+
     def access(self, access: Any, stored: PrimExpr | None = None) -> str:
         """A load, or a store of `stored`, at the place that a BufferLoad or a BufferStore names."""
         element, index, mask = access.buffer.dtype, access.indices[0], access.predicate
@@ -216,6 +222,8 @@ class ValuePrinter:
             return ""
         pointers = ("ptr", "p0") if contiguous else (f"<{lanes} x ptr>", f"v{lanes}p0")
         enabled = (type_of(BOOL.with_lanes(lanes)), "splat (i1 1)" if mask is None else self.value(mask))
+        if value is not None and contiguous and element.is_integer and element.bits < 64:
+            enabled = (enabled[0], self._never_constant(enabled[1], lanes))
         arguments = [(pointers[0], address), ("i32", str(element.bytes)), enabled]
         suffix = f"{suffix_of(element.with_lanes(lanes))}.{pointers[1]}"
         if value is None:

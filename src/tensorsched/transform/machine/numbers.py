@@ -120,7 +120,7 @@ def _float_extreme(kind: type, a: PrimExpr, b: PrimExpr, is_native: bool) -> Pri
 
 
 def _raised_first(a: PrimExpr, b: PrimExpr) -> PrimExpr:
-    """`max(min(x, y), 0)` is `min(max(x, 0), max(y, 0))`. Before 13.4, NVRTC miscompiles the first for Hopper."""
+    """`max(min(x, y), 0)` is `min(max(x, 0), max(y, 0))`. NVRTC before 13.4 can miscompile the first."""
     for inner, limit in ((a, b), (b, a)):
         if type(inner) is Min and operators.is_const(limit, 0):
             return Min(*(operators.maximum(each, limit) for each in inner.operands))
