@@ -71,3 +71,17 @@ def test_a_narrowing_store_of_one_lane_leaves_the_next_alone():
     partial.compute_at(s[B], s[B].op.axis[0])
     partial.vectorize(partial.split(pair, 8)[1])
     ts.testing.check(s, [A, X, B], sizes={"n": 13})
+
+
+def test_a_guarded_division_in_an_address_serves_every_lane():
+    n = te.var("n")
+    A = te.placeholder((n, n), name="A")
+    B = te.compute(
+        (n, n),
+        lambda i, j: (
+            A[i, j] * ((j * 1103515245 + i) % 13) + te.if_then_else(j > 0, A[(i + 1) % n, j - 1], 1.5)
+        ),
+    )
+    s = te.create_schedule(B.op)
+    s[B].split(s[B].tile(*B.op.axis, 3, 4)[1], 3)
+    ts.testing.check(s, [A, B], sizes={"n": 5})

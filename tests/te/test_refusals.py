@@ -235,3 +235,16 @@ def test_an_internal_failure_says_that_it_is_ours(g, monkeypatch):
     with pytest.raises(InternalError, match="bug in tensorsched, not in your program") as caught:
         ts.build(g.s, [g.A, g.D])
     assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_a_read_is_still_checked_when_its_value_is_a_constant():
+    n = te.var("n")
+    A = te.placeholder((n,), "int32", "A")
+    ones = te.compute((12,), lambda i: te.const(1), name="ones")
+    B = te.compute((n,), lambda i: A[i] + te.if_then_else(i % 2 == 0, ones[i * i], 0), name="B")
+    s = te.create_schedule(B.op)
+    s[ones].compute_inline()
+    f = ts.build(s, [A, B])
+    f(*np.zeros((2, 3), "int32"))
+    with pytest.raises(ts.TVMError, match="out of bounds"):
+        f(*np.zeros((2, 9), "int32"))

@@ -52,11 +52,12 @@ def parsed(machine: Any, source: str, *others: str) -> Iterator[Any]:
         yield module
 
 
-def optimise(module: Any, machine: Any, thorough: bool = True, joins_scalars: bool = True) -> None:
+def optimise(module: Any, machine: Any, thorough: bool = True, vectorizes: bool = True) -> None:
     """Run LLVM's -O3 pipeline, or only move variables into registers and inline what asks for it."""
     options = binding.create_pipeline_tuning_options(3 if thorough else 0)
-    options.loop_vectorization = options.loop_interleaving = thorough
-    options.slp_vectorization = thorough and joins_scalars
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = (
+        thorough and vectorizes
+    )
     builder = binding.create_pass_builder(machine, options)
     if thorough:
         passes = builder.getModulePassManager()
@@ -69,6 +70,16 @@ def optimise(module: Any, machine: Any, thorough: bool = True, joins_scalars: bo
     # A pass manager's own `close` frees nothing: it inherits an empty `_dispose` ahead of this one.
     NewPassManager._dispose(passes)
     passes.detach()
+
+
+def _is_badly_vectorized(module: Any) -> bool:
+    """LLVM 22 can leave a use ahead of its value, or skip a division if just the first lane is idle."""
+    try:
+        module.verify()
+    except RuntimeError:
+        return True
+    blocks = (block.name for function in module.functions for block in function.blocks)
+    return any(name.startswith(("pred.udiv", "pred.urem", "pred.sdiv", "pred.srem")) for name in blocks)
 
 
 @functools.cache
@@ -116,18 +127,12 @@ class Compiled:
 
     @contextlib.contextmanager
     def _optimised(self, *others: str) -> Iterator[tuple[Any, Any]]:
-        # LLVM 22's SLP vectorizer can leave a use ahead of its value, on which the next step would abort.
-        for joins_scalars in (True, False):
+        for vectorizes in (True, False):
             with lock, self._used.machine(3) as machine, parsed(machine, self.source, *others) as module:
-                optimise(module, machine, joins_scalars=joins_scalars)
-                try:
-                    module.verify()
-                except RuntimeError as error:
-                    if joins_scalars:
-                        continue
-                    raise InternalError(f"This is a bug in LLVM: it has made invalid IR. {error}") from None
-                yield module, machine
-                return
+                optimise(module, machine, vectorizes=vectorizes)
+                if not (vectorizes and _is_badly_vectorized(module)):
+                    yield module, machine
+                    return
 
     def _emit(self, module: Any, machine: Any, *others: str) -> bytes:
         code, features = bytes(machine.emit_object(module)), self._used.features

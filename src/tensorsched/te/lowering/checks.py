@@ -21,7 +21,8 @@ from tensorsched.tir.stmt import AssertStmt, Stmt
 from tensorsched.tir.traverse import rebuilt, touches_memory
 
 # (message): stands for the value of a load that is out of bounds, until `lower_checks` makes it an assertion.
-register_op_attr("tir.fault", "TCallEffectKind", CallEffectKind.Pure)
+# Not pure, so that a check is still found if its load has been folded to a constant.
+register_op_attr("tir.fault", "TCallEffectKind", CallEffectKind.ReadState)
 
 
 Limits = Callable[[Tensor], Sequence[PrimExpr]]  # For each axis, the first index that may not be read.
