@@ -31,6 +31,7 @@ from tensorsched.transform.machine.naming import has_effect, name_nodes
 from tensorsched.transform.machine.rewriting import (
     Rewriter,
     constant_stride,
+    is_vector,
     on_stack,
     rewrite_with_facts,
     temporary,
@@ -38,10 +39,6 @@ from tensorsched.transform.machine.rewriting import (
 from tensorsched.transform.machine.storage import converted, stored_dtype
 from tensorsched.transform.machine.unit import ROLLED_COPIES, Function, Unit
 from tensorsched.transform.machine.wide_copies import WideCopies, lane_loop_kind
-
-
-def _is_vector(node: PrimExpr) -> bool:
-    return node.dtype.lanes > 1
 
 
 def _crosses_lanes(node: PrimExpr) -> bool:
@@ -53,7 +50,7 @@ def _works_lane_by_lane(call: Call) -> bool:
         "tir.if_then_else",
         "tir.warp_shuffle",
     )
-    return elementwise or not any(map(_is_vector, (call, *call.args)))
+    return elementwise or not any(map(is_vector, (call, *call.args)))
 
 
 class _Lanes:
@@ -73,13 +70,13 @@ class _Lanes:
     def name_whole_vectors(self, stmt: Any, facts: Facts) -> Stmt:
         """Bind to variables the values that cannot be worked out one lane at a time."""
         nodes = list(post_order(*stmt.expressions))
-        if not any(map(_is_vector, nodes)):
+        if not any(map(is_vector, nodes)):
             return stmt
-        stores_lanes = type(stmt) is BufferStore and _is_vector(stmt.value)
+        stores_lanes = type(stmt) is BufferStore and is_vector(stmt.value)
         chosen: list[PrimExpr] = []
         for node in nodes:
             if _crosses_lanes(node):
-                chosen += [each for each in (node, *node.operands) if _is_vector(each) and each.operands]
+                chosen += [each for each in (node, *node.operands) if is_vector(each) and each.operands]
             elif type(node) is not BufferLoad:
                 chosen += [node] if has_effect(node) and node.dtype.bits else []
             elif (stores_lanes and self.overwritten(node, stmt)) or (
@@ -106,7 +103,7 @@ class _Lanes:
     def gathered(self, node: Any, operands: list[PrimExpr]) -> list[PrimExpr]:
         """Every lane of every operand of `node`."""
         return [
-            self.element(original, lane) if _is_vector(original) else scalar
+            self.element(original, lane) if is_vector(original) else scalar
             for original, scalar in zip(node.operands, operands, strict=True)
             for lane in range(original.dtype.lanes)
         ]
@@ -122,7 +119,7 @@ class _Lanes:
             return if_then_else(operands[1], node.buffer[operands[0]], const(0, node.dtype.scalar))
         if kind is Call and not _works_lane_by_lane(node):
             raise TVMError(f"`{node}` takes or gives a vector, which {self.language} code cannot pass.")
-        if not _is_vector(node):
+        if not is_vector(node):
             return rebuilt(node, operands)
         if isinstance(node, Var):
             return self.element(node, lane)
@@ -172,19 +169,19 @@ class _Lanes:
         return self.assign(place, value, facts)
 
     def split(self, stmt: Any, facts: Facts) -> Stmt:
-        if type(stmt) is LetStmt and _is_vector(stmt.var):
+        if type(stmt) is LetStmt and is_vector(stmt.var):
             return on_stack(
                 self.array(stmt.var), sequence([self.define(stmt.var, stmt.value, facts), stmt.body])
             )
-        if type(stmt) is BufferStore and _is_vector(stmt.value):
+        if type(stmt) is BufferStore and is_vector(stmt.value):
             return self.assign(stmt, stmt.value, facts)
-        if type(stmt) is Evaluate and _is_vector(stmt.value):
+        if type(stmt) is Evaluate and is_vector(stmt.value):
             return self.split(LetStmt(Var("unused", stmt.value.dtype), stmt.value, NOTHING), facts)
         return self.scalars(const(0)).statement(stmt)
 
 
 def split_lanes(function: Function, unit: Unit) -> Function:
-    if not any(_is_vector(node) or _crosses_lanes(node) for node in expressions(function.body)):
+    if not any(is_vector(node) or _crosses_lanes(node) for node in expressions(function.body)):
         return function
     lanes = _Lanes(function, unit)
     body = rewrite_with_facts(function.body, function.facts, lanes.name_whole_vectors)

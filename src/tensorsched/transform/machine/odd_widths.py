@@ -11,12 +11,8 @@ from tensorsched.tir.expr import Broadcast, Call, PrimExpr, Ramp, Shuffle, Var, 
 from tensorsched.tir.stmt import BufferStore, LetStmt, Stmt, sequence
 from tensorsched.tir.traverse import fold_expr, post_order
 from tensorsched.tir.walk import free_variables, rewrite
-from tensorsched.transform.machine.rewriting import lane_of, with_bindings
+from tensorsched.transform.machine.rewriting import is_vector, lane_of, with_bindings
 from tensorsched.transform.machine.unit import Function, Unit
-
-
-def _is_vector(node: PrimExpr) -> bool:
-    return node.dtype.lanes > 1
 
 
 def _is_lanewise(lanes: int, *roots: PrimExpr) -> bool:
@@ -24,7 +20,7 @@ def _is_lanewise(lanes: int, *roots: PrimExpr) -> bool:
         node.dtype.lanes == lanes
         and type(node) is not Shuffle
         and (type(node) is not Call or node.op.get_attr("TVectorizable") or is_call(node, "tir.if_then_else"))
-        for node in post_order(*roots, enter=_is_vector)
+        for node in post_order(*roots, enter=is_vector)
     )
 
 
@@ -62,7 +58,7 @@ class _Cutter:
                 return Call(node.dtype.with_lanes(count), node.op, operands)
             return node.with_operands(operands)
 
-        return fold_expr(root, cut, _is_vector)
+        return fold_expr(root, cut, is_vector)
 
     def store(self, stmt: Any) -> Stmt:
         lanes, place = stmt.value.dtype.lanes, stmt.expressions[1:]

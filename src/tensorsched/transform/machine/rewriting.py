@@ -116,6 +116,10 @@ def plus(base: PrimExpr, offset: PrimExpr) -> PrimExpr:
     return base + offset
 
 
+def is_vector(node: PrimExpr) -> bool:
+    return node.dtype.lanes > 1
+
+
 def lane_of(vector: PrimExpr, lane: int) -> PrimExpr:
     if vector.dtype.lanes == 1:
         return vector
