@@ -61,6 +61,10 @@ class ArrayParameter(NamedTuple):
     broadcast: bool = False
 
 
+class PointerParameter(ArrayParameter):
+    """An array of any shape and strides, of which only the address is used. It may overlap any other."""
+
+
 class ScalarParameter(NamedTuple):
     """A number, whose word goes to the slot numbered as its position. A `Symbol` may share that slot."""
 

@@ -46,6 +46,10 @@ class TVMError(RuntimeError):
     """A program, schedule or call that tensorsched refuses."""
 
 
+class ArgumentError(TVMError):
+    """A call that is refused before any of its work is done."""
+
+
 class InternalError(TVMError):
     """A fault in tensorsched itself."""
 

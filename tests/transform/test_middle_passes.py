@@ -119,6 +119,36 @@ def test_double_buffering_on_a_cpu():
         check(s, [A, B], sizes={"n": size})
 
 
+def test_a_double_buffer_within_the_producer_of_another():
+    A = te.placeholder((3, 2), "int32", "A")
+    B = te.compute((3, 2), lambda i, x: A[i, x] + 1, name="B")
+    C = te.compute((4, 3, 2), lambda j, i, x: B[i, 1 - x] * j, name="C")
+    D = te.compute((4, 3, 2), lambda j, i, x: C[j, i, 1 - x], name="D")
+    s = te.create_schedule(D.op)
+    s[C].compute_at(s[D], D.op.axis[1])
+    s[B].compute_at(s[C], C.op.axis[1])
+    s[B].double_buffer()
+    s[C].double_buffer()
+    check(s, [A, D])
+
+
+def test_a_huge_buffer_is_not_allocated_for_a_branch_that_is_not_taken():
+    A, builder = te.placeholder((1,), "int32", "A"), tir.ir_builder.create()
+
+    def body(inputs, outputs):
+        a, b = map(builder.buffer_ptr, (*inputs, *outputs))
+        b[0] = 5
+        with builder.if_scope(a[0] > 0):
+            huge = builder.allocate("int32", (2**46,), "huge", "global")
+            huge[a[0]] = 1
+            b[0] = huge[1]
+        return builder.get()
+
+    B, b = te.extern((1,), [A], body, dtype="int32"), np.zeros(1, "int32")
+    ts.build(te.create_schedule(B.op), [A, B])(np.zeros(1, "int32"), b)
+    assert b[0] == 5
+
+
 def row_sums(columns, threads=None):
     A, k = te.placeholder((3, columns), "int32", "A"), te.reduce_axis((0, columns), "k")
     B = te.compute((3,), lambda i: te.sum(A[i, k], axis=k), name="B")

@@ -24,13 +24,14 @@ _KEYWORDS = """
 """
 _BUILT_IN = """
     threadIdx blockIdx blockDim gridDim warpSize dim3 barrier get_group_id get_local_id enqueue_kernel
-    min max rint popcount clz main printf assert offsetof errno
+    mem_fence min max rint popcount clz main printf assert offsetof errno
     linux unix i386 stdin stdout stderr INFINITY NAN MAXFLOAT NULL EOF NDEBUG POCL
 """
 _RESERVED = frozenset([*_KEYWORDS.split(), *_BUILT_IN.split(), *MATHS, *(name + "f" for name in MATHS)])
 _RESERVED_PATTERNS = (
     r"(u?(char|short|int|long|longlong)|float|double|half|quad|bool)(\d+(x\d+)?)?",  # Scalars and vectors.
     r"\w+_t|(as|make)_[a-z]+\d*|v(load|store)\d+",  # Library types, and functions that printers call.
+    r"atom(ic)?_[a-z]+|atomic[A-Z]\w*[A-Za-z]",
     r"[A-Z][A-Z0-9]+_[A-Z0-9_]*[A-Z0-9]|M_[A-Z0-9]\w*[A-Za-z0-9]",  # Macros.
     r"(cl|cles)_\w*[A-Za-z0-9]|cuda[A-Z]\w*[A-Za-z0-9]",
 )

@@ -16,7 +16,7 @@ from tensorsched.runtime import dlpack
 from tensorsched.runtime.native.foreign import Tensor
 from tensorsched.runtime.native.records import Allowed, Parameter
 from tensorsched.runtime.native.words import words_of
-from tensorsched.runtime.ndarray import NDArray, numpy_dtype
+from tensorsched.runtime.ndarray import NDArray, as_bits, numpy_dtype
 from tensorsched.tir.dtype import INT64, DataType
 
 
@@ -61,7 +61,7 @@ def _row(parameter: abi.ArrayParameter | abi.ScalarParameter, position: int) -> 
         "other_dtype": dlpack.pack_dtype(DataType(in_numpy)),
         "numpy_kind": ord(in_numpy.kind),
         "item_bytes": dtype.bytes,
-        "rank": len(passed_shape(parameter)),
+        "rank": -1 if isinstance(parameter, abi.PointerParameter) else len(passed_shape(parameter)),
         "shape": Allowed.of([_allowed(extent) for extent in passed_shape(parameter)]),
         "strides": Allowed.of(strides) if strides else 0,
         "broadcast": parameter.broadcast,
@@ -98,10 +98,8 @@ def _kind(argument: Any) -> str:
 def _borrow(argument: Any) -> dlpack.Loan | None:
     if isinstance(argument, NDArray):
         return argument._content
-    if isinstance(argument, np.ndarray) and argument.dtype.name == "bfloat16":
-        argument = argument.view(np.uint16)
     try:
-        return dlpack.borrow(argument) if hasattr(type(argument), "__dlpack__") else None
+        return dlpack.borrow(as_bits(argument)) if hasattr(type(argument), "__dlpack__") else None
     except TVMError as error:
         raise TVMError(f"cannot be used. {error}") from None
 

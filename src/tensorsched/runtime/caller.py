@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tensorsched import abi
-from tensorsched.error import TVMError
+from tensorsched.error import ArgumentError, TVMError
 from tensorsched.runtime import arguments, dlpack, llvm, messages, native, services
 from tensorsched.runtime.accelerator import Kernels, Resident, open_gpu
 from tensorsched.runtime.native import entry
@@ -68,7 +68,7 @@ class Caller(dlpack.Holder):
         try:
             return arguments.adapt(self.program.signature.parameters[position], argument)
         except TVMError as error:
-            raise TVMError(messages.about(self.program, position, str(error))) from None
+            raise ArgumentError(messages.about(self.program, position, str(error))) from None
 
     def prepare(self, device_id: int) -> Site:
         """Load the kernels on a device if need be, and raise what they reported in an earlier call."""
@@ -82,12 +82,12 @@ class Caller(dlpack.Holder):
         return resident.site
 
     def refuse_count(self, count: int) -> NoReturn:
-        raise TVMError(messages.wrong_count(self.program, count))
+        raise ArgumentError(messages.wrong_count(self.program, count))
 
     def refuse(self, call: int, refusal: int) -> NoReturn:
         if refusal == Refusal.DEVICE and self.program.device_type != abi.CPU:
             open_gpu(self.program.device_type, 0)  # If there is no such device, that is the thing to say.
-        raise TVMError(messages.refused(self.program, Call(call), Refusal(refusal)))
+        raise ArgumentError(messages.refused(self.program, Call(call), Refusal(refusal)))
 
     def fail(self, call: int) -> NoReturn:
         raise services.RAISED.pop(call, None) or TVMError(messages.failed(self.program, Call(call)))

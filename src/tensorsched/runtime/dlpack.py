@@ -20,6 +20,7 @@ from tensorsched.tir.dtype import DataType
 Loan = tuple[int, int, int, Any]
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 3: "handle", 4: "bfloat", 5: "complex", 6: "bool"}
+_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _CODES = {kind: code for code, kind in _KINDS.items()}
 _VERSION = (1, 0)
 _NO_ORDERING, _DEFAULT_STREAM = -1, 1
@@ -66,13 +67,15 @@ def is_capsule(value: Any) -> bool:
 
 def pack_dtype(dtype: DataType) -> int:
     """The DLDataType of one lane of `dtype`."""
-    return _CODES[dtype.kind] | dtype.scalar.bytes * 8 << 8 | 1 << 16
+    return _CODES.get(dtype.scalar, _CODES[dtype.kind]) | dtype.scalar.bytes * 8 << 8 | 1 << 16
 
 
 def dtype_name(packed: int) -> str:
     code, bits, lanes = packed & 255, packed >> 8 & 255, packed >> 16
     kind = _KINDS.get(code, f"DLPack type {code} of width ")
-    return (kind if kind in ("bool", "handle") else f"{kind}{bits}") + (f"x{lanes}" if lanes != 1 else "")
+    return (kind if kind.startswith(("bool", "handle", "float8")) else f"{kind}{bits}") + (
+        f"x{lanes}" if lanes != 1 else ""
+    )
 
 
 def _open(capsule: Any) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from tensorsched.runtime.devices import Device, cl, context, cpu, cuda, device, 
 from tensorsched.runtime.native import foreign
 from tensorsched.runtime.native.foreign import Tensor
 from tensorsched.runtime.native.words import words_of
-from tensorsched.tir.dtype import DataType
+from tensorsched.tir.dtype import NOT_IN_NUMPY, DataType
 
 __all__ = ["Device", "NDArray", "array", "empty", "from_dlpack"]
 __all__ += ["cl", "context", "cpu", "cuda", "device", "gpu", "opencl"]
@@ -28,7 +28,13 @@ _HOST = cpu()
 
 def numpy_dtype(dtype: DataType) -> np.dtype[Any]:
     """How NumPy holds one lane of `dtype`."""
-    return np.dtype({"bfloat16": "uint16", "handle": "uint64"}.get(dtype.scalar, str(dtype.scalar)))
+    return np.dtype(f"uint{dtype.bits}" if dtype.scalar in (*NOT_IN_NUMPY, "handle") else str(dtype.scalar))
+
+
+def as_bits(array: Any) -> Any:
+    """An array of one of ml_dtypes' floats as integers, which NumPy can share. Anything else stays itself."""
+    is_foreign = isinstance(array, np.ndarray) and array.dtype.name in NOT_IN_NUMPY
+    return array.view(f"u{array.itemsize}") if is_foreign else array
 
 
 def _compact_strides(shape: Sequence[int]) -> list[int]:
@@ -117,7 +123,7 @@ class NDArray(dlpack.Holder):
         return self._elements_in(span)
 
     def numpy(self) -> np.ndarray:
-        """A copy as a NumPy array. bfloat16 comes as its bits in uint16, and lanes as a last axis."""
+        """A copy as a NumPy array. bfloat16 and float8 come as their bits, and lanes as a last axis."""
         return np.array(self._on_host(), order="C", copy=self.device.device_type == abi.CPU or None)
 
     asnumpy = numpy
@@ -185,15 +191,15 @@ class NDArray(dlpack.Holder):
 def _as_stored(source: Any, dtype: DataType) -> np.ndarray:
     """The values of `source`, as NumPy holds `dtype`."""
     values = np.asarray(source)
-    is_bfloat16 = (source.dtype.scalar if isinstance(source, NDArray) else values.dtype.name) == "bfloat16"
-    if dtype.scalar == "bfloat16":
-        if is_bfloat16 or values.dtype == np.uint16:
-            return values.view(np.uint16)
-        bits = values.astype(np.float32).view(np.uint32).astype(np.int64)
-        nearest_even = bits + 0x7FFF + (bits >> 16 & 1) >> 16
-        return np.where(np.isnan(values), 0x7FC0, nearest_even).astype(np.uint16)
-    if is_bfloat16:
-        values = np.asarray(values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    given = source.dtype.scalar if isinstance(source, NDArray) else values.dtype.name
+    if given in NOT_IN_NUMPY or dtype.scalar in NOT_IN_NUMPY:
+        import ml_dtypes
+
+        if given in NOT_IN_NUMPY:
+            values = values.view(getattr(ml_dtypes, given))
+        if dtype.scalar in NOT_IN_NUMPY and values.dtype != numpy_dtype(dtype):
+            values = values if given == dtype.scalar else values.astype(np.float32)
+            return as_bits(values.astype(getattr(ml_dtypes, dtype.scalar)))
     return values.astype(numpy_dtype(dtype), copy=False)
 
 
@@ -232,10 +238,12 @@ def from_dlpack(dltensor: Any) -> NDArray:
         return dltensor
     if not hasattr(dltensor, "__dlpack__") and not dlpack.is_capsule(dltensor):
         raise TVMError(f"from_dlpack takes an array that has __dlpack__, not {type(dltensor).__name__}.")
-    is_bfloat16 = isinstance(dltensor, np.ndarray) and dltensor.dtype.name == "bfloat16"
-    taken = dlpack.Taken(dltensor.view(np.uint16) if is_bfloat16 else dltensor)
+    shared = as_bits(dltensor)
+    taken = dlpack.Taken(shared)
     tensor = taken.tensor
-    dtype = DataType("bfloat16" if is_bfloat16 else dlpack.dtype_name(tensor.dtype | tensor.lanes << 16))
+    dtype = DataType(
+        dlpack.dtype_name(tensor.dtype | tensor.lanes << 16) if shared is dltensor else dltensor.dtype
+    )
     kind = {foreign.CUDA_HOST: abi.CPU, foreign.CUDA_MANAGED: abi.CUDA}.get(tensor.device_type)
     place = Device(kind or tensor.device_type, tensor.device_id)
     if place.device_type not in (abi.CPU, abi.CUDA):

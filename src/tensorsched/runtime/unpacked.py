@@ -47,7 +47,7 @@ def _parameters(signature: abi.Signature) -> list[_Parameter]:
         if isinstance(each, abi.ArrayParameter):
             found.append(_Parameter(each.name, DataType("handle"), slot, each))
         else:
-            is_half = each.dtype in ("float16", "bfloat16")
+            is_half = DataType(each.dtype).is_float and DataType(each.dtype).bits < 32
             found.append(_Parameter(each.name, DataType("float32" if is_half else each.dtype), slot))
     sizes = [symbol for symbol in symbols_of(signature) if symbol.slot >= len(found)]
     return found + [_Parameter(symbol.name, DataType(symbol.dtype), symbol.slot) for symbol in sizes]

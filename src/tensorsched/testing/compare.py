@@ -12,6 +12,7 @@ from tensorsched import abi
 from tensorsched.error import TVMError, user_facing
 from tensorsched.runtime import ndarray
 from tensorsched.runtime.devices import Device, device
+from tensorsched.runtime.ndarray import as_bits
 from tensorsched.te.operation import PlaceholderOp
 from tensorsched.te.reference import Result, evaluate
 from tensorsched.te.reference.elements import Array, converted, from_stored, to_stored
@@ -41,7 +42,7 @@ def _bind(args: Sequence[Any], inputs: Sequence[Any]) -> tuple[dict[Tensor, Arra
             scalars[arg] = value
         else:
             array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
-            arrays[arg] = array.view("uint16") if array.dtype.name == "bfloat16" else array
+            arrays[arg] = as_bits(array)
     return arrays, scalars
 
 

@@ -55,12 +55,15 @@ UNARY_MATHS = (
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
     *("fabs", "floor", "ceil", "trunc", "round", "nearbyint"),
 )
-BINARY_MATHS = ("pow", "fmod", "atan2", "hypot", "copysign", "nextafter", "ldexp")
+BINARY_MATHS = ("pow", "fmod", "atan2", "hypot", "copysign", "nextafter", "ldexp", "fmin", "fmax")
+# In float32 on CUDA these are one or two instructions, a few ulp off. Elsewhere they are the usual ones.
+QUICK_MATHS = ("quick_exp", "quick_exp2", "quick_divide")
 
 # These work lane by lane, on operands with as many lanes as the result.
 _ELEMENTWISE = (
     *UNARY_MATHS,
     *BINARY_MATHS,
+    *QUICK_MATHS,
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "popcount", "clz"),
     "shift_left",  # A negative count, or one past the width, shifts every bit out.
     "shift_right",
@@ -84,6 +87,11 @@ _OPAQUE = (
     "prefetch",  # (address)
     "tvm_storage_sync",  # (scope): a barrier.
     "warp_shuffle",  # (uint32 mask of lanes, value, int32 source lane)
+    # (operation, "gpu" or "sys", address_of, operands...) -> the old value, as the whole value of a LetStmt.
+    # The operation is load, xchg, cas, add, and, or, xor, min or max. On a GPU it orders no other access.
+    "atomic",
+    "fence",  # ("gpu" or "sys"): on a GPU, all of that scope see this thread's accesses stay on their side.
+    "print",  # (printf's format, then strings, and numbers of 64 bits)
 )
 
 for _name in (*_ELEMENTWISE, *_PURE, *_OPAQUE):

@@ -110,9 +110,9 @@ def isnan(x: Any) -> PrimExpr:
 
 def isinf(x: Any) -> PrimExpr:
     x = _as_float(convert(x))
-    return operators.equal(abs(x), operators.infinity(x.dtype))
+    return operators.greater(abs(x), operators.max_value(x.dtype))
 
 
 def isfinite(x: Any) -> PrimExpr:
     x = _as_float(convert(x))
-    return operators.less(abs(x), operators.infinity(x.dtype))
+    return operators.less_equal(abs(x), operators.max_value(x.dtype))

@@ -96,7 +96,7 @@ def common_dtype(a: DataType, b: DataType) -> DataType:
     if not {a.kind, b.kind}.isdisjoint(("handle", "void")):
         raise TVMError(f"Cannot combine {a} with {b}: only numbers take part in arithmetic.")
     winner = max(a, b, key=lambda dtype: (dtype.is_float, dtype.bits, not dtype.is_signed))
-    if {a.scalar, b.scalar} == {"float16", "bfloat16"}:
+    if a.is_float and b.is_float and a.bits == b.bits and a.scalar is not b.scalar:
         winner = FLOAT32  # Neither holds the other.
     return winner.with_lanes(max(a.lanes, b.lanes))
 

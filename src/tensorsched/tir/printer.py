@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from tensorsched.tir import blocks
 from tensorsched.tir import expr as nodes
 from tensorsched.tir import stmt as statements
 from tensorsched.tir.dtype import BOOL, FLOAT32, INT32
@@ -169,7 +170,27 @@ class _Printer:
                 return f"{self.name(buffer.data)} = realize({buffer.dtype}[{region}], {buffer.scope()!r})"
             case statements.AllReduce():
                 return f"all_reduce({stmt.combiner.name}, [{self.list(stmt.values)}], {list(stmt.threads)})"
+            case blocks.Bind():
+                self.define(stmt.var)
+                return f"{self.name(stmt.var)} = {self.expr(stmt.value)}"
+            case blocks.Block():
+                return self._block(stmt)
         return ""
+
+    def _block(self, stmt: Any) -> str:
+        for place in blocks.writes(stmt):
+            if blocks.is_tile(place) and place.buffer.data not in self.names:
+                self.define(place.buffer.data)
+        axes = blocks.axes_of(stmt.shape)
+        loop = f"for {self.list(axes) or '()'} in tile({', '.join(map(str, stmt.shape))}):"
+        if type(stmt) is blocks.Gemm:
+            terms = f"{self.list(stmt.expressions)}, {blocks.DEPTH} < {stmt.depth}"
+            return f"{loop} {self.expr(stmt.target)} = gemm({terms})"
+        if isinstance(stmt, blocks.Fold):
+            kind = type(stmt).__name__.lower() + "_backwards" * getattr(stmt, "reverse", False)
+            terms = f"{stmt.combiner.name}, [{self.list(stmt.sources)}], {axes[stmt.axis]}"
+            return f"{loop} {self.list(stmt.targets)} = {kind}({terms})"
+        return loop
 
 
 def format_expr(expr: PrimExpr) -> str:

@@ -66,10 +66,16 @@ def comm_reducer(
     return reducer
 
 
-def _extreme(end: int) -> Callable[[DataType], PrimExpr]:
-    return lambda dtype: const((-math.inf, math.inf)[end] if dtype.is_float else dtype.limits[end], dtype)
+def extreme(end: int) -> Callable[[DataType], PrimExpr]:
+    """The least (0) or the greatest (1) value of a dtype, which is an infinity if it has them."""
+
+    def value(dtype: DataType) -> PrimExpr:
+        has_infinity = dtype.is_float and math.isinf(dtype.round(math.inf))
+        return const((-math.inf, math.inf)[end] if has_infinity else dtype.limits[end], dtype)
+
+    return value
 
 
 sum = comm_reducer(operators.add, lambda dtype: const(0, dtype), "sum")
-max = comm_reducer(operators.maximum, _extreme(0), "max")
-min = comm_reducer(operators.minimum, _extreme(1), "min")
+max = comm_reducer(operators.maximum, extreme(0), "max")
+min = comm_reducer(operators.minimum, extreme(1), "min")

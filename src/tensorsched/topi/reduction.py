@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from tensorsched import te, tir
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir import operators
+from tensorsched.tir.reducer import extreme
 from tensorsched.topi import tag
 from tensorsched.topi.utils import axis_numbers, define, misfit, ravel_index
 
@@ -64,8 +64,7 @@ def _position_of_extreme(name: str, beats: Callable[[Any, Any], Any], worst: int
             return tir.Select(keeps, a[0], b[0]), tir.Select(keeps, a[1], b[1])
 
         def identity(index: Any, value: Any) -> tuple[Any, Any]:
-            ends = (-math.inf, math.inf) if value.is_float else value.limits
-            return tir.const(index.limits[not select_last_index], index), tir.const(ends[worst], value)
+            return tir.const(index.limits[not select_last_index], index), extreme(worst)(value)
 
         def reducer(value: Any, axes: list[Any]) -> Any:
             extents = [each.dom.extent for each in axes]

@@ -70,6 +70,9 @@ def _staged(stmt: Any, loops: Sequence[For] = ()) -> tuple[Buffer, Stmt, Stmt] |
 def _can_run_ahead(producer: AttrStmt, allocation: Allocate | None, loop: For) -> bool:
     if allocation is None or allocation.constant_bytes is None or producer.node in escaping_memory(loop):
         return False
+    # An inner loop that was pipelined has left copies of its producers, which fill the buffer differently.
+    if sum(_is_producer(stmt) and stmt.node is producer.node for stmt in statements(loop)) > 1:  # type: ignore[attr-defined]
+        return False
     used = set(free_variables(producer.body))
     return used & written_memory(loop) == {producer.node}
 

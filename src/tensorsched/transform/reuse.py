@@ -37,6 +37,7 @@ from tensorsched.tir.walk import (
 # Below these sizes a buffer is left alone: on a CPU it may live in registers, and in shared memory the
 # barrier that sharing needs costs more than the bytes.
 _SMALL_ON_HOST, _SMALL_IN_KERNEL = 4096, 256
+_LARGEST_IN_VAIN = 2**26  # More bytes than this are not asked for ahead of a branch that may not be taken.
 
 
 @dataclass
@@ -71,7 +72,7 @@ def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
     clock, defined = itertools.count(), set[Var | None]()
 
     def can_move(stmt: Allocate, is_certain: bool) -> bool:
-        if stmt.constant_bytes is not None:
+        if stmt.constant_bytes is not None and stmt.constant_bytes <= _LARGEST_IN_VAIN:
             # Each version of a register tile keeps its own array: one index that varies puts it in memory.
             is_shared = in_kernel and not stmt.buffer_var.scope.startswith("local")
             return is_shared or stmt.constant_bytes > _SMALL_ON_HOST

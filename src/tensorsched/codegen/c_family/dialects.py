@@ -92,6 +92,9 @@ C = Dialect(
         "as_uint32": "as_uint32({0})",
         "as_uint64": "as_uint64({0})",
         "prefetch": "__builtin_prefetch({0})",
+        "print": "__builtin_printf({0})",
+        "atomic_load": "__atomic_load_n({place}, __ATOMIC_SEQ_CST)",
+        "atomic_cas": "__sync_val_compare_and_swap({place}, {0}, {1})",
     },
     helpers=_c_helpers(),
     declares_externals=True,
@@ -110,19 +113,32 @@ static __device__ __forceinline__ float {name}_nan(float a, float b) {{
 }}"""
 
 
-def _cuda_conversion(name: str, source: str, target: str, instruction: str, registers: str) -> str:
+def _cuda_instruction(name: str, instruction: str, registers: str) -> str:
+    """A function for one instruction. `registers` has the kind of its result, then those of its operands."""
+    result, *types = ({"f": "float", "h": "unsigned short"}[kind] for kind in registers)
+    parameters = ", ".join(f"{kind} x{n}" for n, kind in enumerate(types))
+    inputs = ", ".join(f'"{kind}"(x{n})' for n, kind in enumerate(registers[1:]))
+    operands = ", ".join(f"%{n}" for n in range(len(registers)))
     return f"""\
-static __device__ __forceinline__ {target} {name}({source} x) {{
-  {target} y;
-  asm("{instruction} %0, %1;" : "={registers[0]}"(y) : "{registers[1]}"(x));
+static __device__ __forceinline__ {result} {name}({parameters}) {{
+  {result} y;
+  asm("{instruction} {operands};" : "={registers[0]}"(y) : {inputs});
   return y;
 }}"""
 
 
+_CUDA_HALF_ADD = """\
+static __device__ __forceinline__ unsigned short atomic_add_half(unsigned short* place, unsigned short x) {
+  asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(x) : "l"(place) : "memory");
+  return x;
+}"""
 _SHARED_SCOPES = ("shared", "shared.dyn")
+_UPDATES = ("add", "and", "or", "xor", "min", "max")
 _GPU_CALLS = {
     **{name: f"{name}({{0}}, {{1}})" for name in ("min", "max")},
     **_HALF_CALLS,
+    "print": "printf({0})",
+    "atomic_load": "*(volatile {pointer}){place}",
 }
 
 CUDA = Dialect(
@@ -144,12 +160,23 @@ CUDA = Dialect(
         "as_uint64": "(unsigned long long)__double_as_longlong({0})",
         "prefetch": 'asm volatile("prefetch.L2 [%0];" : : "l"({0}))',
         "warp_shuffle": "__shfl_sync({0}, {1}, {2})",
+        "quick_exp": "quick_exp2(({0}) * 1.442695f)",
+        "quick_exp2": "quick_exp2({0})",
+        "quick_divide": "quick_divide({0}, {1})",
+        **{f"atomic_{name}": f"atomic{name.title()}{{system}}({{place}}, {{0}})" for name in _UPDATES},
+        "atomic_add_uint16": "atomic_add_half({place}, {0})",
+        "atomic_xchg": "atomicExch{system}({place}, {0})",
+        "atomic_cas": "atomicCAS{system}({place}, {0}, {1})",
+        "fence": 'asm volatile("fence.acq_rel.{0};" : : : "memory")',
     },
     helpers={
         "min_nan": _cuda_extreme("min", "<"),
         "max_nan": _cuda_extreme("max", ">"),
-        "half_to_float": _cuda_conversion("half_to_float", "unsigned short", "float", "cvt.f32.f16", "fh"),
-        "float_to_half": _cuda_conversion("float_to_half", "float", "unsigned short", "cvt.rn.f16.f32", "hf"),
+        "half_to_float": _cuda_instruction("half_to_float", "cvt.f32.f16", "fh"),
+        "float_to_half": _cuda_instruction("float_to_half", "cvt.rn.f16.f32", "hf"),
+        "quick_exp2": _cuda_instruction("quick_exp2", "ex2.approx.f32", "ff"),
+        "quick_divide": _cuda_instruction("quick_divide", "div.full.f32", "fff"),
+        "atomic_add_half": _CUDA_HALF_ADD,
     },
     storage={"shared": "__shared__ ", "shared.launch": "extern __shared__ "},
     indices={f"{kind}Idx.{axis}": f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"},
@@ -172,9 +199,17 @@ OPENCL = Dialect(
         "as_uint32": "as_uint({0})",
         "as_uint64": "as_ulong({0})",
         "prefetch": "(void)({0})",
+        **{f"atomic_{name}": f"{{atomic}}_{name}({{place}}, {{0}})" for name in (*_UPDATES, "xchg")},
+        "atomic_cas": "{atomic}_cmpxchg({place}, {0}, {1})",
+        "fence": "mem_fence(CLK_GLOBAL_MEM_FENCE)",
     },
     helpers={
         "double": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable",
+        **{
+            f"atom_{name}": f"#pragma OPENCL EXTENSION cl_khr_int64_{kind}_atomics : enable"
+            for kind, names in (("base", ("add", "xchg", "cmpxchg")), ("extended", _UPDATES[1:]))
+            for name in names
+        },
         # These two work on devices that have no half arithmetic.
         "half_to_float": "float half_to_float(ushort x) { return vload_half(0, (const half*)&x); }",
         "float_to_half": (

@@ -204,6 +204,24 @@ class ValuePrinter:
         fields = {"target": self.text(target), "source": self.text(source)}
         return self.dialect.wide_copy.format(**fields, lanes=lanes, word=word), Level.CHOICE
 
+    def _atomic(self, node: Any) -> Code:
+        operation, scope, address, *operands = node.args
+        pointer = self.pointer_type(Pointer(self.pointer_of(address).scope, node.dtype))
+        calls = self.dialect.calls
+        template = calls.get(f"atomic_{operation.value}_{node.dtype}") or calls[f"atomic_{operation.value}"]
+        text = template.format(
+            *map(self.text, operands),
+            place=f"({pointer}){self.text(address)}",
+            pointer=pointer,
+            system="_system" * (scope.value == "sys"),
+            atomic="atom" if node.dtype.bits == 64 else "atomic",
+        )
+        return text, Level.UNARY
+
+    def _print(self, layout: Any, *values: PrimExpr) -> Code:
+        text = _quoted(layout.value.replace("ll", self.dialect.long_suffix.lower()))
+        return self.dialect.calls["print"].format(", ".join([text, *map(self.text, values)])), Level.ATOM
+
     def _call(self, node: Any) -> Code:
         name, arguments = node.op.name, node.args
         if name in _OPERATORS:
@@ -226,6 +244,12 @@ class ValuePrinter:
                 return self._wide_copy(arguments[0], arguments[1], arguments[2].value)
             case "tvm_storage_sync" if arguments[0].value in self.dialect.barriers:
                 return self.dialect.barriers[arguments[0].value], Level.ATOM
+            case "atomic":
+                return self._atomic(node)
+            case "fence":
+                return self.dialect.calls[name].format(arguments[0].value), Level.ATOM
+            case "print":
+                return self._print(*arguments)
             case "words":
                 return f"({self.type_of(INT64)}[]){{{', '.join(map(self.text, arguments))}}}", Level.ATOM
             case "function_address":

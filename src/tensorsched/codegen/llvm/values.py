@@ -36,6 +36,7 @@ _INSTRUCTIONS: dict[Any, tuple[str, ...]] = {
     "tir.shift_left": ("", "shl", "shl"),
     "tir.shift_right": ("", "ashr", "lshr"),
 }
+_RENAMED = {"fma": "fmuladd", "fmin": "minnum", "fmax": "maxnum"}
 
 
 def _conversion(source: DataType, target: DataType) -> str:
@@ -251,6 +252,21 @@ class ValuePrinter:
             self.do(f"store {self.typed(word)}, ptr {address}")
         return array
 
+    def _atomic(self, dtype: DataType, operation: str, *operands: PrimExpr) -> str:
+        listed, aligned = ", ".join(map(self.typed, operands)), f"align {dtype.bytes}"
+        if operation == "load":
+            return self.emit(f"load atomic {type_of(dtype)}, {listed} seq_cst, {aligned}")
+        if operation == "cas":
+            pair = self.emit(f"cmpxchg {listed} seq_cst seq_cst, {aligned}")
+            return self.emit(f"extractvalue {{{type_of(dtype)}, i1}} {pair}, 0")
+        unsigned = "u" * (operation in ("min", "max") and not dtype.is_signed)
+        return self.emit(f"atomicrmw {unsigned}{operation} {listed} seq_cst, {aligned}")
+
+    def _print(self, node: Call) -> str:
+        self.declarations["printf"] = "declare i32 @printf(ptr, ...)"
+        self.call("i32 (ptr, ...)", "@printf", list(map(self.typed, node.args)))
+        return self.call_declared("i32", "fflush", [("ptr", "null")])
+
     def _call(self, node: Any) -> str:
         name, arguments, result = node.op.name, node.args, type_of(node.dtype)
         if name in _INSTRUCTIONS:
@@ -267,7 +283,7 @@ class ValuePrinter:
             case "bitwise_not":
                 return self._not(node)
             case _ if name in INSTRUCTIONS:
-                return self._intrinsic("fmuladd" if name == "fma" else name, node)
+                return self._intrinsic(_RENAMED.get(name, name), node)
             case "popcount":
                 return self._intrinsic("ctpop", node)
             case "clz":
@@ -295,6 +311,10 @@ class ValuePrinter:
                 # A read, to be kept in every level of the data cache.
                 options = [("i32", "0"), ("i32", "3"), ("i32", "1")]
                 return self.call_declared("void", "llvm.prefetch.p0", [self.pair(arguments[0]), *options])
+            case "atomic":
+                return self._atomic(node.dtype, arguments[0].value, *arguments[2:])
+            case "print":
+                return self._print(node)
             case "words":
                 return self._words(node)
             case "function_address":

@@ -16,7 +16,7 @@ from tensorsched.runtime.native.records import Call, Parameter, View
 from tensorsched.runtime.native.words import Words, address_of, c, int32, invoke
 from tensorsched.runtime.ndarray import NDArray
 
-_NUMPY_ARRAY, _NDARRAY, _INT, _FLOAT = id(np.ndarray), id(NDArray), id(int), id(float)
+_NUMPY_ARRAY, _NDARRAY, _INT, _BOOL, _FLOAT = map(id, (np.ndarray, NDArray, int, bool, float))
 _EXCHANGES = id(dlpack.EXCHANGES)
 _WORD, _READ_ONLY, _STREAM = range(3)  # The items of a loan.
 
@@ -42,7 +42,7 @@ def read_scalar(call: Call, parameter: Parameter, argument: Object) -> bool:
         if argument.type == _FLOAT:
             call.value = Box(argument).content
             return True
-    elif argument.type == _INT:
+    elif argument.type == _INT or argument.type == _BOOL:
         call.value = c.PyLong_AsLongLongAndOverflow(argument, address_of(call.subject))
         allowed = parameter.allowed
         if not int32(call.subject) and call.value >= allowed.least and call.value <= allowed.most:

@@ -92,12 +92,13 @@ def check_array(call: Call, parameter: Parameter, view: View) -> int:
         return Refusal.DEVICE
     if view.dtype != parameter.dtype and view.dtype != parameter.other_dtype:
         return Refusal.DTYPE
-    if view.rank != parameter.rank:
+    is_pointer = parameter.rank < 0
+    if view.rank != parameter.rank and not is_pointer:
         return Refusal.RANK
     empty = False
     for axis in range(view.rank):
         extent = view.shape[axis]
-        stretched = parameter.broadcast and extent == 1
+        stretched = is_pointer or (parameter.broadcast and extent == 1)
         if not stretched and not accept(call, parameter.shape.at(axis), extent, False):
             call.subject = axis
             return Refusal.EXTENT
@@ -111,7 +112,7 @@ def check_array(call: Call, parameter: Parameter, view: View) -> int:
         return Refusal.NO_DATA
     if view.data & parameter.alignment - 1:
         return Refusal.ALIGNMENT
-    return check_strides(call, parameter, view)
+    return 0 if is_pointer else check_strides(call, parameter, view)
 
 
 def check_strides(call: Call, parameter: Parameter, view: View) -> int:

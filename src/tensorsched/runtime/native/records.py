@@ -55,7 +55,7 @@ class Parameter(Record):
     other_dtype: int  # Accepted as well.
     numpy_kind: int
     item_bytes: int
-    rank: int
+    rank: int  # Negative for a pointer.
     shape: Allowed
     strides: Allowed  # Null if it must be compact.
     broadcast: int

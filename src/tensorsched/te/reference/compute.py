@@ -15,6 +15,7 @@ from tensorsched.te.reference.elements import OPERATORS, Array
 from tensorsched.te.reference.expressions import Evaluator, Value, kept
 from tensorsched.te.reference.slack import SumSlack
 from tensorsched.tir.axis import CommReducer, IterVar
+from tensorsched.tir.dtype import NOT_IN_NUMPY
 from tensorsched.tir.expr import Add, Max, Min, Mul, Reduce
 from tensorsched.tir.traverse import post_order
 
@@ -112,7 +113,7 @@ class _Block:
             slack = _combined_slack(kind, state[0].slack, terms[0].slack, mask)
             if regrouping is not None:
                 regrouping.add(data)
-            if dtype.kind == "bfloat":
+            if dtype.scalar in NOT_IN_NUMPY:
                 rounded = self._fold(reduction.combiner, [Value(state[0].data)], [Value(data)], mask)[0].data
             else:
                 rounded = _accumulate(OPERATORS[kind], state[0].data, data)

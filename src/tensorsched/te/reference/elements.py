@@ -1,6 +1,6 @@
 """What each operation does to NumPy arrays. The last axis of an array is its lanes, even if there is one.
 
-A bfloat16 is held as the float32 of the same value.
+A bfloat16 or a float8 is held as the float32 of the same value.
 """
 
 from __future__ import annotations
@@ -9,31 +9,36 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorsched.error import TVMError
 from tensorsched.tir import expr as nodes
-from tensorsched.tir.dtype import DataType
+from tensorsched.tir.dtype import FLOAT_FORMATS, NOT_IN_NUMPY, DataType
 from tensorsched.tir.expr import Call, PrimExpr
 
 Array = np.ndarray
 
 
 def held_as(dtype: DataType) -> np.dtype:
-    return np.dtype("float32" if dtype.kind == "bfloat" else dtype.scalar)
+    return np.dtype("float32" if dtype.scalar in NOT_IN_NUMPY else dtype.scalar)
 
 
 def stored_as(dtype: DataType) -> np.dtype:
     """The NumPy dtype of the arrays that a kernel takes."""
-    return np.dtype("uint16" if dtype.kind == "bfloat" else dtype.scalar)
+    return np.dtype(f"uint{dtype.bits}" if dtype.scalar in NOT_IN_NUMPY else dtype.scalar)
 
 
 def to_stored(x: Array, dtype: DataType) -> Array:
-    return (x.view("uint32") >> np.uint32(16)).astype("uint16") if dtype.kind == "bfloat" else x
+    if dtype.kind == "bfloat":  # Shifting keeps the bits of a NaN.
+        return (x.view("uint32") >> np.uint32(16)).astype("uint16")
+    return x.astype(getattr(ml_dtypes, dtype.scalar)).view("uint8") if dtype.scalar in NOT_IN_NUMPY else x
 
 
 def from_stored(x: Array, dtype: DataType) -> Array:
-    return (x.astype("uint32") << np.uint32(16)).view("float32") if dtype.kind == "bfloat" else x
+    if dtype.kind == "bfloat":
+        return (x.astype("uint32") << np.uint32(16)).view("float32")
+    return x.view(getattr(ml_dtypes, dtype.scalar)).astype("float32") if dtype.scalar in NOT_IN_NUMPY else x
 
 
 def _truncated(x: Array, dtype: DataType) -> Array:
@@ -49,10 +54,11 @@ def _truncated(x: Array, dtype: DataType) -> Array:
 
 def converted(x: Array, dtype: DataType) -> Array:
     """Floats round to nearest and integers wrap. A float truncates to an integer."""
-    if dtype.kind == "bfloat":
-        x = x.astype("float64")
-        unit = np.ldexp(1.0, np.maximum(np.frexp(x)[1], -125) - 8)
-        return (np.rint(x / unit) * unit).astype("float32")
+    if dtype.scalar in NOT_IN_NUMPY:
+        x, (precision, least_exponent, largest, overflow) = x.astype("float64"), FLOAT_FORMATS[dtype.scalar]
+        unit = np.ldexp(1.0, np.maximum(np.frexp(x)[1], least_exponent + 1) - precision)
+        x = np.rint(x / unit) * unit
+        return np.where(np.abs(x) > largest, np.copysign(overflow, x), x).astype("float32")
     if dtype.is_integer and x.dtype.kind == "f":
         return _truncated(x.astype("float64"), dtype)
     return x.astype(dtype.scalar, copy=False)
@@ -107,6 +113,8 @@ OPERATORS: dict[type, Any] = {
 # These have one right answer.
 _EXACT: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("fabs", "floor", "ceil", "trunc", "fmod", "copysign")},
+    "fmin": np.fmin,
+    "fmax": np.fmax,
     **{f"bitwise_{name}": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "nearbyint": np.rint,
     "round": _round,
@@ -125,6 +133,9 @@ APPROXIMATE: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     "atan2": np.arctan2,
+    "quick_exp": np.exp,
+    "quick_exp2": np.exp2,
+    "quick_divide": np.divide,
     "exp10": lambda x: 10.0**x,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
@@ -138,6 +149,8 @@ def intrinsic_name(node: PrimExpr) -> str:
 
 
 def _nextafter(a: Array, b: Array, dtype: DataType) -> Array:
+    if dtype.bits == 8:
+        return np.nextafter(*(x.astype(getattr(ml_dtypes, dtype.scalar)) for x in (a, b))).astype("float32")
     if dtype.kind != "bfloat":
         return np.nextafter(a, b)
     # The next float32 tells the direction. Away from zero, its spare bits round up instead of down.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.te.reference.elements import APPROXIMATE, Array, apply, converted, intrinsic_name
-from tensorsched.tir.dtype import DataType
+from tensorsched.tir.dtype import FLOAT_FORMATS, DataType
 from tensorsched.tir.expr import Add, Cast, Div, Mul, PrimExpr, Sub
 
 _MATHS_ULPS = 8  # OpenCL allows more for a few functions, but devices do better.
@@ -20,10 +20,8 @@ _MATHS_ULPS = 8  # OpenCL allows more for a few functions, but devices do better
 
 def _ulp(x: Array, dtype: DataType) -> Array:
     """The gap between floats near `x`, or up to twice that."""
-    if dtype.kind == "bfloat":
-        return 2**16 * _ulp(x, DataType("float32"))
-    info = np.finfo(dtype.scalar)
-    return np.abs(x, dtype="float64") * float(info.eps) + float(info.smallest_subnormal)
+    form = FLOAT_FORMATS[dtype.scalar]
+    return (np.abs(x, dtype="float64") + 2.0**form.least_exponent) * 2.0 ** (1 - form.precision)
 
 
 def distance(a: Array, b: Array) -> Array:

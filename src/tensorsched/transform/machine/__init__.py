@@ -9,6 +9,7 @@ from tensorsched.tir.function import PrimFunc
 from tensorsched.transform.machine.allocations import lower_allocations
 from tensorsched.transform.machine.arguments import bind_arguments
 from tensorsched.transform.machine.assertions import lower_assertions
+from tensorsched.transform.machine.atomics import lower_atomics
 from tensorsched.transform.machine.calls import lower_calls
 from tensorsched.transform.machine.halves import lower_halves
 from tensorsched.transform.machine.hoisting import hoist_indices
@@ -35,6 +36,7 @@ _C_FAMILY, _ALL = ("c", *_GPU), (*_CPU, *_GPU)
 PASSES: tuple[tuple[Callable[[Function, Unit], Function], tuple[str, ...]], ...] = (
     (lower_calls, _CPU),
     (outline_kernels, _CPU),  # Early, because host and device are written in different languages.
+    (lower_atomics, _ALL),  # While a float16 is not yet its bits.
     (lower_storage, _ALL),
     (lower_halves, _ALL),
     (lower_packing, _C_FAMILY),

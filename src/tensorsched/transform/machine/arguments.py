@@ -162,7 +162,7 @@ def bind_arguments(func: PrimFunc, unit: Unit, language: str) -> None:
             values[buffer.elem_offset] = operators.const(0, buffer.elem_offset.dtype)
         is_output = buffer.data in written or parameter in written
         described.append(
-            abi.ArrayParameter(
+            (abi.PointerParameter if func.attrs.get("takes_pointers") else abi.ArrayParameter)(
                 buffer.name,
                 str(buffer.dtype),
                 *slots.sizes(buffer),

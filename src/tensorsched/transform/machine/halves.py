@@ -1,15 +1,16 @@
-"""Hold float16 and bfloat16 values as their bits, compute in float32, and round after every operation."""
+"""Hold floats of 16 and 8 bits as their bits, compute in float32, and round after every operation."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from tensorsched.tir import maths
-from tensorsched.tir.dtype import FLOAT32, FLOAT64, DataType
+from tensorsched.tir.dtype import FLOAT32, FLOAT64, FLOAT_FORMATS, DataType
 from tensorsched.tir.expr import Binary, Broadcast, Call, Cast, FloatImm, IntImm, PrimExpr, Select, Var
-from tensorsched.tir.operators import any_of, cast, const, reinterpret
+from tensorsched.tir.operators import any_of, cast, const, minimum, reinterpret
 from tensorsched.tir.stmt import LetStmt, Stmt
 from tensorsched.tir.traverse import rebuilt
 from tensorsched.tir.walk import rewrite
@@ -18,7 +19,7 @@ from tensorsched.transform.machine.unit import Function, Unit
 
 
 def _is_half(dtype: DataType) -> bool:
-    return dtype.bits == 16 and dtype.is_float
+    return dtype.bits <= 16 and dtype.is_float
 
 
 def _unsigned(value: PrimExpr, bits: int) -> PrimExpr:
@@ -41,7 +42,31 @@ def _round_to_odd(value: PrimExpr) -> PrimExpr:
     return _single(truncated | _unsigned(back != value, 32))
 
 
+def _from_float8(bits: PrimExpr, dtype: DataType) -> PrimExpr:
+    """Its fields are moved to where a float16 has them, and a product corrects the exponent's bias."""
+    form, wide = FLOAT_FORMATS[dtype.scalar], _unsigned(bits, 16)
+    half = (wide & 0x80) << 8 | (wide & 0x7F) << 11 - form.precision
+    if math.isnan(form.overflow):
+        half = Select((wide & 0x7F).equal(0x7F), const(0x7E00, half.dtype), half)
+    single = Call(FLOAT32.with_lanes(bits.dtype.lanes), "tir.half_to_float", [half])
+    return single * 2.0 ** (14 + form.least_exponent)
+
+
+def _to_float8(value: PrimExpr, dtype: DataType) -> PrimExpr:
+    form, size = FLOAT_FORMATS[dtype.scalar], maths.abs(value)
+    lost, bits = 24 - form.precision, _bits(size)
+    rebiased = bits - ((126 + form.least_exponent) << 23)
+    normal = (rebiased + ((1 << lost - 1) - 1) + (bits >> lost & 1)) >> lost
+    # Floats just above this are as far apart as the subnormals, so adding it does the rounding.
+    subnormal = _bits(size + 2.0 ** (form.least_exponent + lost)) & 0x7F
+    past_largest = const(0x7F if math.isnan(form.overflow) else 0x7C, bits.dtype)
+    code = Select(size < 2.0**form.least_exponent, subnormal, minimum(normal, past_largest))
+    return _unsigned(Select(maths.isnan(value), const(0x7F, bits.dtype), code) | _bits(value) >> 24 & 0x80, 8)
+
+
 def _constant_bits(constant: FloatImm) -> PrimExpr:
+    if constant.dtype.bits == 8:
+        return _to_float8(FloatImm(FLOAT32, constant.value), constant.dtype)
     if constant.dtype.kind == "bfloat":
         return IntImm("uint16", np.float32(constant.value).view(np.uint32) >> 16)
     return IntImm("uint16", np.float16(constant.value).view(np.uint16))
@@ -65,6 +90,8 @@ class _Halves:
             return FloatImm(FLOAT32, original.value)
         if type(original) is Broadcast:
             return Broadcast(self.widen(original.value, bits.value), original.lanes)
+        if original.dtype.bits == 8:
+            return _from_float8(bits, original.dtype)
         if original.dtype.kind == "bfloat":
             return _single(_unsigned(bits, 32) << 16)
         return Call(single, "tir.half_to_float", [bits])
@@ -80,6 +107,8 @@ class _Halves:
         ):
             value = _round_to_odd(cast(value, FLOAT64.with_lanes(lanes)))
         value = cast(value, FLOAT32.with_lanes(lanes))
+        if dtype.bits == 8:
+            return _to_float8(value, dtype)
         if dtype.kind != "bfloat":
             return Call(integer_like(dtype), "tir.float_to_half", [value])
         bits = _bits(value)
@@ -92,7 +121,7 @@ class _Halves:
         bits, goal = operands
         one = const(1, bits.dtype)
         step = Select((x < y).equal(x > 0), bits + one, bits - one)
-        moved = Select(x.equal(0), goal & 0x8000 | 1, step)
+        moved = Select(x.equal(0), goal & 1 << bits.dtype.bits - 1 | 1, step)
         return Select(maths.isnan(x), bits, Select(any_of(maths.isnan(y), x.equal(y)), goal, moved))
 
     def lower(self, node: Any, operands: list[PrimExpr]) -> PrimExpr:

@@ -9,7 +9,7 @@ from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import TRUE, PointerType, Var
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import Allocate, LetStmt, Stmt
-from tensorsched.transform.machine.rewriting import element_address, rewrite_with_facts
+from tensorsched.transform.machine.rewriting import element_address
 from tensorsched.transform.machine.unit import Function, Unit
 from tensorsched.transform.machine.wide_copies import WIDEST_BYTES
 
@@ -48,7 +48,7 @@ def lower_kernel_memory(function: Function, unit: Unit) -> Function:
         unit.alignments[data] = WIDEST_BYTES  # With this the compiler merges neighbouring scalar loads too.
         return allocation.body
 
-    body = rewrite_with_facts(function.body, function.facts, lift)
+    body = function.facts.rewrite(function.body, lift)
     too_large = sum(map(_padded_bytes, shared.values())) > _MOST_STATIC_BYTES
     block, size = Var("dynamic_shared", PointerType(_BYTE, "shared.launch")), 0
     for data, allocation in shared.items():

@@ -33,7 +33,6 @@ from tensorsched.transform.machine.rewriting import (
     constant_stride,
     is_vector,
     on_stack,
-    rewrite_with_facts,
     temporary,
 )
 from tensorsched.transform.machine.storage import converted, stored_dtype
@@ -184,5 +183,5 @@ def split_lanes(function: Function, unit: Unit) -> Function:
     if not any(is_vector(node) or _crosses_lanes(node) for node in expressions(function.body)):
         return function
     lanes = _Lanes(function, unit)
-    body = rewrite_with_facts(function.body, function.facts, lanes.name_whole_vectors)
-    return function._replace(body=rewrite_with_facts(body, function.facts, lanes.split))
+    body = function.facts.rewrite(function.body, lanes.name_whole_vectors)
+    return function._replace(body=function.facts.rewrite(body, lanes.split))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tensorsched.tir.calls import call_pure_extern
-from tensorsched.tir.dtype import INT32
+from tensorsched.tir.dtype import FLOAT32, INT32
 from tensorsched.tir.expr import Call, Div, PrimExpr, Select
-from tensorsched.tir.intrinsic import BINARY_MATHS, UNARY_MATHS
+from tensorsched.tir.intrinsic import BINARY_MATHS, QUICK_MATHS, UNARY_MATHS
 from tensorsched.tir.operators import cast, const
 from tensorsched.tir.traverse import rebuilt, rewrite_expr
 from tensorsched.transform.machine.rewriting import from_lanes, integer_like, lane_of, rewrite_nodes
@@ -15,7 +15,9 @@ from tensorsched.transform.machine.unit import Function, Unit
 
 MATHS = frozenset([*UNARY_MATHS, *BINARY_MATHS, "fma"])
 # LLVM has an intrinsic for each of these that is one instruction on most processors.
-INSTRUCTIONS = frozenset(["fma", "sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint", "copysign"])
+INSTRUCTIONS = frozenset(
+    ["fma", "sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint", "copysign", "fmin", "fmax"]
+)
 # By language, for 32 and for 64 bits.
 _BIT_COUNTS = {
     "c": {
@@ -80,6 +82,9 @@ def lower_maths(function: Function, unit: Unit) -> Function:
 
     def lower(node: PrimExpr, operands: list[PrimExpr]) -> PrimExpr:
         name = _name(node)
+        if name in QUICK_MATHS and not (language == "cuda" and node.dtype is FLOAT32):
+            name = name.removeprefix("quick_")
+            node = Div(*operands) if name == "divide" else Call(node.dtype, f"tir.{name}", operands)
         if language == "llvm":
             node = rebuilt(node, operands)
             return _inline(node) if name in MATHS and name not in INSTRUCTIONS else node

@@ -41,7 +41,7 @@ from tensorsched.tir.expr import (
 from tensorsched.tir.operators import DIVISIONS, all_of, any_of, cast, const
 from tensorsched.tir.stmt import BufferStore, Stmt
 from tensorsched.tir.traverse import post_order, rebuilt, touches_memory
-from tensorsched.transform.machine.rewriting import Rewriter, integer_like, recast, rewrite_with_facts
+from tensorsched.transform.machine.rewriting import Rewriter, integer_like, recast
 from tensorsched.transform.machine.unit import Function, Unit
 
 _RING = (Add, Sub, Mul)
@@ -235,4 +235,4 @@ def lower_numbers(function: Function, unit: Unit) -> Function:
             return stmt
         return Rewriter(_Numbers(stmt, facts, function.language).lower).statement(stmt)
 
-    return function._replace(body=rewrite_with_facts(function.body, function.facts, lower))
+    return function._replace(body=function.facts.rewrite(function.body, lower))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorsched.arith import Facts
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.dtype import HANDLE, INT64, DataType
 from tensorsched.tir.expr import (
@@ -25,7 +24,7 @@ from tensorsched.tir.expr import (
 )
 from tensorsched.tir.operators import cast, const, fold, multiply
 from tensorsched.tir.stmt import Allocate, For, LetStmt, Stmt, same_items
-from tensorsched.tir.traverse import Task, post_order, run
+from tensorsched.tir.traverse import post_order
 from tensorsched.tir.walk import rewrite
 from tensorsched.transform.machine.unit import Function
 
@@ -58,18 +57,6 @@ class Rewriter:
 def rewrite_nodes(function: Function, rule: Rule) -> Function:
     """Apply a `Rewriter`'s rule to every expression of a function."""
     return function._replace(body=rewrite(function.body, {Stmt: Rewriter(rule).statement}))
-
-
-def rewrite_with_facts(root: Stmt, facts: Facts, rule: Callable[[Any, Facts], Stmt]) -> Stmt:
-    """Apply `rule(statement, what holds at it)` to every statement, children first."""
-
-    def visit(stmt: Stmt, facts: Facts) -> Task[Stmt]:
-        children = []
-        for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
-            children.append((yield visit(child, inner)))
-        return rule(stmt.with_children(children) if children else stmt, facts)
-
-    return run(visit(root, facts))
 
 
 def with_bindings(bindings: Bindings, body: Stmt) -> Stmt:

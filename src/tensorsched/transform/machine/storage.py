@@ -22,12 +22,11 @@ from tensorsched.transform.machine.rewriting import (
 )
 from tensorsched.transform.machine.unit import Function, Unit
 
-_STORED_AS = {"bool": DataType("uint8"), "float16": DataType("uint16"), "bfloat16": DataType("uint16")}
-
 
 def stored_dtype(dtype: DataType) -> DataType:
     """The scalars that memory holds for `dtype`."""
-    return _STORED_AS.get(dtype.scalar, dtype.scalar)
+    is_bits = dtype.is_bool or (dtype.is_float and dtype.bits < 32)
+    return DataType(f"uint{8 * dtype.scalar.bytes}") if is_bits else dtype.scalar
 
 
 def converted(value: PrimExpr, dtype: DataType) -> PrimExpr:

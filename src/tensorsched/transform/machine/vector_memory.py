@@ -19,7 +19,6 @@ from tensorsched.transform.machine.rewriting import (
     from_lanes,
     lane_of,
     plus,
-    rewrite_with_facts,
 )
 from tensorsched.transform.machine.unit import Function, Unit
 
@@ -154,7 +153,7 @@ class _Accesses:
 
 def choose_vector_accesses(function: Function, unit: Unit) -> Function:
     sizes = _private_sizes(function.body)
-    body = rewrite_with_facts(
-        function.body, function.facts, lambda stmt, facts: _Accesses(facts, sizes, unit).statement(stmt)
+    body = function.facts.rewrite(
+        function.body, lambda stmt, facts: _Accesses(facts, sizes, unit).statement(stmt)
     )
     return function._replace(body=body)
