@@ -63,6 +63,16 @@ def call_user(function: Callable[..., Result], *arguments: Any) -> Result:
         raise
 
 
+def user_frames(error: BaseException, own_file: str | None = None) -> TracebackType | None:
+    """The traceback of `error` without our frames, other than those in a file whose path ends in `own_file`."""
+    kept = None
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE) or (own_file and file.endswith(own_file)):
+            kept = TracebackType(kept, frame, frame.f_lasti, line)
+    return kept
+
+
 def refusing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Mark a function that runs among the user's code: a refusal's traceback keeps only the user's frames."""
 
@@ -72,11 +82,7 @@ def refusing(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
             return function(*arguments, **keywords)
         except TVMError as error:
             if not isinstance(error, InternalError):
-                kept = None
-                for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-                    if not frame.f_code.co_filename.startswith(_PACKAGE):
-                        kept = TracebackType(kept, frame, frame.f_lasti, line)
-                error.__traceback__ = kept
+                error.__traceback__ = user_frames(error)
             raise
 
     return entry

@@ -31,12 +31,22 @@ ALIASES = {
     "contrib.util": "contrib.utils",
     "tir.transform": "transform",
     "_ffi.base": "error",
+    "runtime.autotuner": "compiler.autotuner",
+    "runtime.errors": "compiler.errors",
+    "runtime.jit": "compiler.kernel",
+    "language.extra.cuda.libdevice": "language.extra.libdevice",
 }
 
 # For each namespace, the names that it takes from other modules. One that has no file is made from its entry.
 BORROWED = {
     "": {
         "auto": "autoschedule",
+        "compiler": "CompilationError compile",
+        "compiler.autotuner": "Config autotune heuristics",
+        "compiler.errors": "OutOfResources",
+        "compiler.kernel": "JITFunction KernelInterface jit must_use_result",
+        "compiler.arguments": "TensorWrapper reinterpret set_allocator",
+        "language.constants": "cdiv constexpr_function next_power_of_2",
         "driver": "build lower",
         "error": "TVMError",
         "runtime.devices": "cl context cpu cuda device gpu opencl",
@@ -50,12 +60,27 @@ BORROWED = {
         "tir.structural": "assert_structural_equal structural_equal",
         "transform.intrinsic_rules": "register_intrin_lowering",
     },
+    "runtime": {
+        "compiler.autotuner": "Autotuner Config Heuristics autotune heuristics",
+        "compiler.errors": "OutOfResources",
+        "compiler.kernel": "JITFunction KernelInterface",
+    },
+    "language": {
+        "language.whole.operations": "amax amin concat div matmul mean neg one_hot pow reciprocal relu "
+        "set_cube_tile_shapes set_vec_tile_shapes tanh",
+        "language.whole.regions": "assemble loop transpose",
+        "language.whole.values": "DYNAMIC STATIC Tensor",
+    },
+    "tools": {},
+    "tools.tensor_descriptor": {"compiler.arguments": "TensorDescriptor"},
+    "language.extra.cuda": {},
     "te.tensor": {"te.operation": "ComputeOp ExternOp Operation PlaceholderOp ScanOp"},
     "testing": {
+        "testing.benchmarking": "Benchmark do_bench perf_report",
         "testing.compare": "check reference",
         "testing.marks": "exclude_targets known_failing_targets main parametrize_targets requires_cuda "
         "requires_gpu requires_llvm requires_opencl uses_gpu",
-        "testing.numerics": "assert_allclose check_numerical_grads",
+        "testing.numerics": "assert_allclose assert_close check_numerical_grads",
         "testing.fixtures": "fixture parameter parameters",
         "testing.targets": "device_enabled enabled_targets",
     },

@@ -53,6 +53,13 @@ class Facts(Simplifier):
             return [self._ranging(variable, self.form(stmt.min), self.form(stmt.extent))]
         return [self._ranging(variable, ZERO, self.form(stmt.expressions[0]))]
 
+    def within(self, extents: Mapping[Var, int]) -> Self:
+        """The facts inside loops that count from 0."""
+        facts = self
+        for variable, extent in extents.items():
+            facts = facts.with_variable(variable, ZERO, Form.of(extent))
+        return facts
+
     def rewrite(self, root: Stmt, rule: Callable[[Any, Self], Stmt]) -> Stmt:
         """Apply `rule(statement, what holds at it)` to every statement, children first."""
 

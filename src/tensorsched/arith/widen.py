@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tensorsched.arith.read import is_arithmetic
@@ -25,8 +26,17 @@ def _in_64_bits(node: PrimExpr, operands: list[PrimExpr]) -> PrimExpr:
     return wide[0] if type(node) is Cast else node.with_operands(wide)
 
 
+def _widened(index: PrimExpr, is_exact: Callable[[Any], bool]) -> PrimExpr:
+    return cast(fold_expr(index, _in_64_bits, is_exact), INT64.with_lanes(index.dtype.lanes))
+
+
 def widened(index: PrimExpr) -> PrimExpr:
     """The expression for what `Facts.unbounded` reads in `index`."""
     if type(index) is Ramp:
         return Ramp(widened(index.base), widened(index.stride), index.lanes)
-    return cast(fold_expr(index, _in_64_bits, _is_exact), INT64.with_lanes(index.dtype.lanes))
+    return _widened(index, _is_exact)
+
+
+def as_offset(value: PrimExpr) -> PrimExpr:
+    """A tile kernel's integers wrap, but for the outermost sums and products of what it adds to a pointer."""
+    return _widened(value, lambda node: is_arithmetic(node) and type(node) in (Add, Sub, Mul, Cast))

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import math
 
+from tensorsched.analysis.banks import LINE, SECTOR, WARP
 from tensorsched.auto.flow import SHORT_REDUCTION
-from tensorsched.auto.gpu_routes import LINE, SECTOR, WARP, Block, Route
+from tensorsched.auto.gpu_routes import Block, Route
 from tensorsched.auto.groups import Operand
 from tensorsched.auto.hardware import Gpu
 from tensorsched.auto.patterns import run_length

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorsched.analysis.banks import WARP, WIDEST_LOAD, warp_cost
 from tensorsched.auto.groups import Group, Operand
 from tensorsched.auto.patterns import Pattern
-from tensorsched.auto.plain import WIDEST_LOAD
 
-LINE, SECTOR, WARP = 128, 32, 32
 _MOST_HELD = 256
 
 
@@ -35,20 +32,6 @@ class Route(NamedTuple):
     padding: tuple[int, int] = (1, 0)  # The stride of rows is the second modulo the first.
     fetch_width: int = 1
     fetches: float = 0  # How many of that width each thread makes for one panel.
-
-
-@functools.lru_cache(maxsize=4096)
-def _warp_cost(steps: tuple[tuple[int, int], ...], size: int, is_shared: bool) -> tuple[float, int]:
-    """The wavefronts and sectors of an access of `size` bytes. Each pair is a count of lanes and a step."""
-    addresses = [0]
-    for count, step in steps:
-        if len(addresses) < WARP:
-            addresses = [each + lane * step for lane in range(min(count, WARP)) for each in addresses][:WARP]
-    if is_shared:
-        words = {(address + byte) // 4 for address in addresses for byte in range(0, size, 4)}
-        return max(*Counter(word % WARP for word in words).values(), size / 8), 0
-    lines, sectors = ({each // unit for each in addresses} for unit in (LINE, SECTOR))
-    return max(len(lines), size / 8), len(sectors)
 
 
 class Block:
@@ -93,7 +76,7 @@ class Block:
             for axis in reversed(range(self.group.rank))
             if threads[axis] > 1
         )
-        return _warp_cost(steps, width * size, is_shared)
+        return warp_cost(steps, width * size, is_shared)
 
     def may_shift(self, axis: int) -> bool:
         """Whether the last block along an axis can end at the edge, and still load as widely as the rest."""

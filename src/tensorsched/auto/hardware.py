@@ -32,7 +32,6 @@ class Gpu(NamedTuple):
     threads: int  # The most in one block.
     shared_bytes: int  # The most for one block.
     unrolled: int = 2400  # Instructions in a loop, before they overflow the instruction cache.
-    warp: int = 32
 
 
 def _cache_bytes(level: int, default: int) -> int:

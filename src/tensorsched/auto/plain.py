@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from tensorsched.analysis.banks import WIDEST_LOAD
 from tensorsched.auto.flow import Node, mergeable_run, stride_of
 from tensorsched.auto.groups import Group
 from tensorsched.auto.hardware import Cpu, Gpu
@@ -11,7 +12,6 @@ from tensorsched.auto.loops import arrange, cut, fused, unroll
 from tensorsched.te.define import thread_axis
 from tensorsched.tir.axis import IterVar
 
-WIDEST_LOAD = 16  # Bytes, on a GPU.
 _THREADS = 256
 
 

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorsched.analysis.banks import WARP, WIDEST_LOAD
 from tensorsched.auto.flow import Node, mergeable_run, slope_of
 from tensorsched.auto.groups import Group
 from tensorsched.auto.hardware import Cpu, Gpu
 from tensorsched.auto.loops import arrange, cut, fused, stage_of, unroll
-from tensorsched.auto.plain import WIDEST_LOAD, element_bytes
+from tensorsched.auto.plain import element_bytes
 from tensorsched.te.define import thread_axis
 from tensorsched.te.stage import Stage
 from tensorsched.tir.axis import IterVar
@@ -180,7 +181,7 @@ def rows_on_gpu(group: Group, gpu: Gpu) -> None:
         count = min(count, gpu.threads)
         together, tags = max(min(128 // count, rows), 1), ("threadIdx.x", "threadIdx.y")
     else:
-        width, together, tags = 1, min(gpu.warp, rows), ("threadIdx.y", "threadIdx.x")
+        width, together, tags = 1, min(WARP, rows), ("threadIdx.y", "threadIdx.x")
         count = min(8 if rows >= 128 * gpu.multiprocessors else 32, gpu.threads // together)
     along, across = map(thread_axis, tags)
     kept = _kept_loops(group, group.root)

@@ -6,15 +6,18 @@ import contextlib
 import ctypes
 import functools
 import os
+import pathlib
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import llvmlite
 from llvmlite import binding
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tensorsched.error import InternalError, TVMError
+from tensorsched.runtime import cache, processor
 from tensorsched.runtime.processor import Processor, find_processor, why_not_runnable
 
 # llvmlite's own lock, which lets one thread in at a time. A second lock could deadlock with it, as code is
@@ -164,11 +167,19 @@ class Compiled:
             raise TVMError(self.refusal)
         _share_compiler_helpers()
         process = ctypes.CDLL(None)
-        with self._optimised() as (module, machine):
-            for name in [each.name for each in module.functions if each.is_declaration]:
-                if not name.startswith("llvm.") and not hasattr(process, name):
-                    raise unresolved(name)
-            return Loaded(self._emit(module, machine), symbols)
+        for name in re.findall(r'^declare [^@]*@"?([^"(]+)', self.source, re.MULTILINE):
+            if not name.startswith("llvm.") and not hasattr(process, name):
+                raise unresolved(name)
+        return Loaded(
+            cache.cached(self.object_code, _compiler_identity(), *self.processor, self.source), symbols
+        )
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    """LLVM's version, and the code that drives it."""
+    files = (pathlib.Path(__file__), pathlib.Path(processor.__file__))
+    return f"{llvmlite.__version__} {binding.llvm_version_info} {[each.read_text() for each in files]}"
 
 
 def unresolved(name: str) -> TVMError:

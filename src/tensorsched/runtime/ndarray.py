@@ -45,8 +45,8 @@ class NDArray(dlpack.Holder):
     """An array on a device. Make one with `array`, `empty` or `from_dlpack`."""
 
     __slots__ = (
-        *("__weakref__", "_address", "_owner", "_read_only", "_shape", "_strides"),
-        *("device", "dtype", "shape"),
+        *("__weakref__", "_owner", "_read_only", "_shape", "_strides"),
+        *("address", "device", "dtype", "shape"),
     )
 
     def __init__(
@@ -61,7 +61,7 @@ class NDArray(dlpack.Holder):
     ) -> None:
         """View the memory at `address`, which `owner` keeps alive. Strides count whole elements."""
         self.shape, self.dtype, self.device = tuple(shape), dtype, device
-        self._address, self._owner, self._read_only = address, owner, read_only
+        self.address, self._owner, self._read_only = address, owner, read_only
         # Everything outside this class sees the lanes of a vector dtype as a last axis.
         self._shape = self.shape
         self._strides = [step * dtype.lanes for step in strides or _compact_strides(shape)]
@@ -84,43 +84,51 @@ class NDArray(dlpack.Holder):
         return len(self.shape)
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return tuple(step // self.dtype.lanes for step in self._strides[: self.ndim])
+
+    @property
     def ctx(self) -> Device:
         return self.device
 
     def same_as(self, other: object) -> bool:
         return self is other
 
-    def _span(self) -> tuple[int, int]:
+    @property
+    def span(self) -> tuple[int, int]:
         """The address of the lowest element, and the bytes from there to the end of the highest."""
         if 0 in self._shape:
-            return self._address, 0
+            return self.address, 0
         item = self.dtype.scalar.bytes
         reaches = [
             step * (extent - 1) * item for step, extent in zip(self._strides, self._shape, strict=True)
         ]
-        return self._address + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + item
+        return self.address + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + item
 
     def _elements_in(self, span: Any) -> np.ndarray:
         """This array's elements, given the bytes of its span."""
         strides = [step * self.dtype.scalar.bytes for step in self._strides] if len(span) else None
-        return np.ndarray(
-            self._shape, numpy_dtype(self.dtype), span, self._address - self._span()[0], strides
-        )
+        return np.ndarray(self._shape, numpy_dtype(self.dtype), span, self.address - self.span[0], strides)
 
-    def _on_host(self) -> np.ndarray:
-        """A view of a CPU array, or a copy of any other."""
-        start, size = self._span()
+    def bytes(self) -> np.ndarray:
+        """Those of its span: a view of them on the CPU, and else a copy."""
+        start, size = self.span
         if self.device.device_type == abi.CPU and size:
             memory = (ctypes.c_byte * size).from_address(start)
             vars(memory)["owner"] = self
-            elements = self._elements_in(memory)
-            elements.flags.writeable = not self._read_only
-            return elements
-        span = np.empty(size, np.uint8)
+            view = np.frombuffer(memory, np.uint8)
+            view.flags.writeable = not self._read_only
+            return view
+        copy = np.empty(size, np.uint8)
         self.device.sync()
         if size:
-            self.device.open().download(start, span)
-        return self._elements_in(span)
+            self.device.open().download(start, copy)
+        return copy
+
+    def _on_host(self) -> np.ndarray:
+        """A view of a CPU array, or a copy of any other."""
+        return self._elements_in(self.bytes())
 
     def numpy(self) -> np.ndarray:
         """A copy as a NumPy array. bfloat16 and float8 come as their bits, and lanes as a last axis."""
@@ -135,7 +143,7 @@ class NDArray(dlpack.Holder):
             raise TVMError(f"Cannot copy an array of shape {values.shape} into one of shape {self._shape}.")
         if self._read_only:
             raise TVMError("Cannot copy into this array: it is a view of a read-only one.")
-        start, size = self._span()
+        start, size = self.span
         if self.device.device_type == abi.CPU:
             self._on_host()[...] = values
         elif size:

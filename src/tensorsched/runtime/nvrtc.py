@@ -8,11 +8,13 @@ from typing import Any
 
 from tensorsched import abi
 from tensorsched.error import TVMError
+from tensorsched.runtime import cache
 from tensorsched.runtime.accelerator import PLATFORMS, Kernels
 from tensorsched.runtime.devices import cuda
 
 _ARCH_WITHOUT_GPU = "sm_90"
 _OPTIONS = ("-std=c++17", "--ftz=false")
+_REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.DOTALL)  # A kernel's attribute in a cubin.
 
 
 @functools.cache
@@ -42,16 +44,24 @@ def _compile(code: abi.DeviceCode, arch: str) -> dict[str, bytes]:
     # Programs name architectures that NVRTC has since dropped. Their source suits any later one.
     oldest = min(nvrtc.getSupportedArchs())
     arch = arch if _capability(arch) >= oldest else f"sm_{oldest}"
-    program = nvrtc.createProgram(code.source, "kernels.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, [f"-arch={arch}", *_OPTIONS])
-        # CuPy drops the last byte of each, which is a zero.
-        return {arch: nvrtc.getCUBIN(program) + b"\0", "ptx": nvrtc.getPTX(program) + b"\0"}
-    except nvrtc.NVRTCError:
-        log = nvrtc.getProgramLog(program).strip()
-        raise TVMError(f"NVRTC cannot compile this function's kernels for {arch}:\n{log}") from None
-    finally:
-        nvrtc.destroyProgram(program)
+    options = [f"-arch={arch}", *_OPTIONS]
+
+    def compile() -> bytes:
+        program = nvrtc.createProgram(code.source, "kernels.cu", [], [])
+        try:
+            nvrtc.compileProgram(program, options)
+            # CuPy drops the last byte of each, which is a zero.
+            return b"%b\0%b\0" % (nvrtc.getPTX(program), nvrtc.getCUBIN(program))
+        except nvrtc.NVRTCError:
+            log = nvrtc.getProgramLog(program).strip()
+            raise TVMError(f"NVRTC cannot compile this function's kernels for {arch}:\n{log}") from None
+        finally:
+            nvrtc.destroyProgram(program)
+
+    text, end, cubin = cache.cached(compile, f"NVRTC {nvrtc.getVersion()}", *options, code.source).partition(
+        b"\0"
+    )
+    return {arch: cubin, "ptx": text + end}
 
 
 class CudaKernels(Kernels):
@@ -82,6 +92,14 @@ class CudaKernels(Kernels):
             return self.binaries["ptx"]  # The driver compiles it for any later GPU.
         named = self.code.arch and _capability(self.code.arch) == capability
         return next(iter(_compile(self.code, self.code.arch if named else f"sm_{capability}").values()))
+
+    def resources(self) -> tuple[int, int]:
+        """The registers of a thread and the shared bytes of a block, at most, or ones if nothing is compiled."""
+        image, text = next(iter(self.binaries.values()), b""), self.binaries.get("ptx", b"")
+        registers = [int.from_bytes(count, "little") for count in _REGISTER_COUNT.findall(image)]
+        static = sum(map(int, re.findall(rb"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", text)))
+        dynamic = max((kernel.dynamic_shared_bytes for kernel in self.code.kernels), default=0)
+        return max(registers, default=1), max(static + dynamic, 1)
 
     def get_source(self, fmt: str = "") -> str:
         if fmt != "ptx":

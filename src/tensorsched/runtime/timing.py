@@ -3,14 +3,63 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorsched import abi
 from tensorsched.error import TVMError
+from tensorsched.runtime.accelerator import OPEN
 from tensorsched.runtime.devices import Device
+
+_FLUSH_BYTES = 256 * 2**20  # More than any L2 cache holds.
+
+
+def uses_cuda() -> bool:
+    """Whether this process has begun to work on a CUDA device."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.cuda.is_initialized()) or any(kind == abi.CUDA for kind, _ in OPEN)
+
+
+def _on_clock(call: Callable[[], Any], count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        call()
+        for gpu in OPEN.values():
+            gpu.wait()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def _on_cuda(call: Callable[[], Any], count: int) -> list[float]:
+    import cupy
+    from cupy.cuda import runtime
+
+    torch = sys.modules.get("torch")
+    stream = torch.cuda.current_stream().cuda_stream if torch and torch.cuda.is_available() else 0
+    stream, flush = stream or cupy.cuda.get_current_stream().ptr, cupy.cuda.Memory(_FLUSH_BYTES)
+    pairs = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(count)]
+    for start, end in pairs:
+        runtime.memsetAsync(
+            flush.ptr, 0, _FLUSH_BYTES, stream
+        )  # It also keeps the GPU busy as the call is queued.
+        runtime.eventRecord(start.ptr, stream)
+        call()
+        runtime.eventRecord(end.ptr, stream)
+    runtime.deviceSynchronize()
+    return [cupy.cuda.get_elapsed_time(*pair) for pair in pairs]
+
+
+def call_times(call: Callable[[], Any], warmup: float, duration: float, is_cuda: bool) -> list[float]:
+    """The times of calls that take about `duration` in all, in milliseconds. On CUDA each has a cold cache."""
+    measure = _on_cuda if is_cuda else _on_clock
+    estimate = max(min(measure(call, 3)), 0.1 if is_cuda else 1e-3)  # A flush takes that long.
+    skipped = int(warmup / estimate)
+    return measure(call, skipped + max(int(duration / estimate), 1))[skipped:]
 
 
 class BenchmarkResult:

@@ -105,7 +105,7 @@ class _Guarded:
         memory = np.full(self.inside.stop + _GUARD_BYTES, _GUARD, "uint8")
         memory[self.inside] = np.frombuffer(start.tobytes(), "uint8")
         self.memory = ndarray.array(memory, place)
-        address, shape = self.memory._address + front, start.shape[: tensor.ndim]
+        address, shape = self.memory.address + front, start.shape[: tensor.ndim]
         self.array = ndarray.NDArray(address, shape, tensor.dtype, place, self.memory)
 
     def contents(self) -> Array:

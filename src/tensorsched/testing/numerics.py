@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched.runtime import ndarray as nd
+
 
 def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float = 1e-7) -> None:
     """NumPy's assertion with an absolute tolerance. Shapes must be equal, unless `desired` is one number."""
@@ -15,6 +17,16 @@ def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float =
     if desired.ndim and actual.shape != desired.shape:
         raise AssertionError(f"The shape is {actual.shape}, but should be {desired.shape}.")
     np.testing.assert_allclose(actual, desired, rtol=rtol, atol=atol)
+
+
+def assert_close(
+    x: Any, y: Any, atol: float | None = None, rtol: float | None = None, err_msg: str = ""
+) -> None:
+    """Triton's assertion, for arrays on any device."""
+    __tracebackhide__ = True
+    arrays = (nd.from_dlpack(each) if hasattr(each, "__dlpack__") else nd.array(each) for each in (x, y))
+    actual, desired = (nd.empty(each.shape, "float64").copyfrom(each).numpy() for each in arrays)
+    np.testing.assert_allclose(actual, desired, rtol or 0, 1e-2 if atol is None else atol, err_msg=err_msg)
 
 
 def check_numerical_grads(

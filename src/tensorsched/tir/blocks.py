@@ -31,6 +31,10 @@ def axes_of(shape: Sequence[Any]) -> tuple[Var, ...]:
     return AXES[: len(shape)][::-1]
 
 
+def extents_of(shape: Shape) -> dict[Var, int]:
+    return dict(zip(axes_of(shape), shape, strict=True))
+
+
 def indices_of(shape: Shape) -> list[PrimExpr]:
     """An axis of extent 1 appears in no expression."""
     return [
@@ -76,6 +80,7 @@ class Map(Block):
 
     child_fields = ("body",)
     body: Stmt
+    order: str = ""  # Of an atomic operation: "relaxed", "acquire", "release" or "acq_rel".
 
 
 @statement
@@ -98,6 +103,12 @@ class Fold(Block):
 @statement
 class Reduction(Fold):
     """The targets lack the axis. The elements are combined in any order."""
+
+    @property
+    def places(self) -> list[BufferLoad]:
+        """The targets, by the axes of this statement."""
+        indices = [index for axis, index in enumerate(indices_of(self.shape)) if axis != self.axis]
+        return [BufferLoad(target.buffer, indices) for target in self.targets]
 
 
 @statement

@@ -58,6 +58,10 @@ UNARY_MATHS = (
 BINARY_MATHS = ("pow", "fmod", "atan2", "hypot", "copysign", "nextafter", "ldexp", "fmin", "fmax")
 # In float32 on CUDA these are one or two instructions, a few ulp off. Elsewhere they are the usual ones.
 QUICK_MATHS = ("quick_exp", "quick_exp2", "quick_divide")
+SINGLE_INSTRUCTIONS = ("fabs", "floor", "ceil", "trunc", "nearbyint", "copysign", "fmin", "fmax")
+SLOW_MATHS = frozenset(
+    f"tir.{x}" for x in (*UNARY_MATHS, *BINARY_MATHS, *QUICK_MATHS) if x not in SINGLE_INSTRUCTIONS
+)
 
 # These work lane by lane, on operands with as many lanes as the result.
 _ELEMENTWISE = (

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from tensorsched.analysis.banks import WARP
 from tensorsched.error import TVMError, located
 from tensorsched.target import Target
 from tensorsched.tir.assign import assign, named
@@ -32,17 +33,18 @@ from tensorsched.tir.walk import map_children, statements
 from tensorsched.transform.barriers import unhindered
 from tensorsched.transform.simplify import simplified_if_changed
 
-_WARP = 32
-
 
 def _distances(count: int) -> Iterator[int]:
     return (1 << step for step in range((count - 1).bit_length()))
 
 
-def _is_symmetric(combiner: CommReducer) -> bool:
+def is_symmetric(combiner: CommReducer) -> bool:
     """Whether both partners of an exchange work out the same bits."""
     (result, *others), pair = combiner.result, {*combiner.lhs, *combiner.rhs}
-    return not others and type(result) in (Add, Mul, Min, Max) and set(result.operands) == pair
+    kind = result.op.name if type(result) is Call else type(result)
+    return (
+        not others and kind in (Add, Mul, Min, Max, "tir.fmin", "tir.fmax") and set(result.operands) == pair
+    )
 
 
 class _Reduction:
@@ -66,7 +68,7 @@ class _Reduction:
 
     def _within_warp(self, mask: PrimExpr, rank: PrimExpr, count: int) -> Stmt:
         """Combine the `count` lanes whose ranks are below it."""
-        first, is_even = self.thread % _WARP - rank, count.bit_count() == 1
+        first, is_even = self.thread % WARP - rank, count.bit_count() == 1
         steps = []
         for distance in _distances(count):
             partner = rank ^ distance
@@ -83,7 +85,7 @@ class _Reduction:
                     combine,
                 )
             )
-        if not (is_even and _is_symmetric(self.combiner)):
+        if not (is_even and is_symmetric(self.combiner)):
             steps.append(assign(self.values, self._shuffled(mask, first)))
         return sequence(steps)
 
@@ -95,9 +97,9 @@ class _Reduction:
         return body
 
     def _across_warps(self, slot: Any) -> Iterator[Stmt]:
-        lane, warps, everyone = self.thread % _WARP, self.count // _WARP, const(2**_WARP - 1, "uint32")
-        yield self._within_warp(everyone, lane, _WARP)
-        yield guarded(lane.equal(0), assign(slot(self.thread // _WARP), self.values))
+        lane, warps, everyone = self.thread % WARP, self.count // WARP, const(2**WARP - 1, "uint32")
+        yield self._within_warp(everyone, lane, WARP)
+        yield guarded(lane.equal(0), assign(slot(self.thread // WARP), self.values))
         rank = lane % (1 << (warps - 1).bit_length())
         yield assign(self.values, slot(self.group * warps + minimum(rank, warps - 1)))
         yield self._within_warp(everyone, rank, warps)
@@ -116,15 +118,15 @@ class _Reduction:
         if self.count == 1:
             return NOTHING
         if has_shuffles and self.is_contiguous and all(value.dtype.lanes == 1 for value in self.values):
-            if _WARP % self.count == 0 or self.total <= _WARP:
+            if WARP % self.count == 0 or self.total <= WARP:
                 first = (
                     0
-                    if self.count in (_WARP, self.total)
-                    else (self.thread % _WARP - self.rank).astype("uint32")
+                    if self.count in (WARP, self.total)
+                    else (self.thread % WARP - self.rank).astype("uint32")
                 )
                 return self._within_warp(const(2**self.count - 1, "uint32") << first, self.rank, self.count)
-            if self.count % _WARP == 0:
-                return self._with_shared(self.total // _WARP, self._across_warps)
+            if self.count % WARP == 0:
+                return self._with_shared(self.total // WARP, self._across_warps)
         return self._with_shared(self.total, self._as_tree)
 
 

@@ -29,6 +29,7 @@ from tensorsched.tir.stmt import (
 from tensorsched.tir.traverse import Task, post_order, run, touches_memory
 from tensorsched.tir.walk import bound_variable, escaping_memory, map_children, statements
 
+UNIFORM = "local.uniform"  # The scope of a value that all threads of a block hold alike.
 _UNHINDERED = "unhindered_writes"
 
 
@@ -63,7 +64,7 @@ def may_need_barrier(root: Stmt) -> bool:
     return bool(read) and not read.isdisjoint(written | escaping_memory(root))
 
 
-class _Access(NamedTuple):
+class Access(NamedTuple):
     data: Var
     # Accesses at one place, the same index under the same choice of threads, are taken to be one thread's.
     place: object
@@ -72,24 +73,24 @@ class _Access(NamedTuple):
     line: Span | None = None  # Stores from one line are copies or versions of one store.
 
 
-class _Flow(NamedTuple):
-    first: frozenset[_Access] = frozenset()  # Accesses that no barrier is sure to precede.
-    last: frozenset[_Access] = frozenset()  # Accesses that no barrier is sure to follow.
+class Flow(NamedTuple):
+    first: frozenset[Access] = frozenset()  # Accesses that no barrier is sure to precede.
+    last: frozenset[Access] = frozenset()  # Accesses that no barrier is sure to follow.
     is_sealed: bool = False  # Whether a barrier is sure to be passed.
 
-    def then(self, later: _Flow) -> _Flow:
+    def then(self, later: Flow) -> Flow:
         first = self.first if self.is_sealed else self.first | later.first
-        return _Flow(
+        return Flow(
             first,
             later.last if later.is_sealed else self.last | later.last,
             self.is_sealed or later.is_sealed,
         )
 
 
-_BARRIER = _Flow(is_sealed=True)
+_BARRIER = Flow(is_sealed=True)
 
 
-def _clash(earlier: Iterable[_Access], later: Iterable[_Access]) -> bool:
+def _clash(earlier: Iterable[Access], later: Iterable[Access]) -> bool:
     return any(
         a.data is b.data
         and a.place != b.place
@@ -121,35 +122,37 @@ def _around_barriers(condition: PrimExpr, stmt: Any) -> Task[Stmt]:
     return stmt
 
 
-class _Kernel:
+class Barriers:
     def __init__(self) -> None:
         self.varying: set[Var] = set()  # Variables whose values differ from thread to thread.
 
     def diverges(self, stmt: Stmt) -> bool:
         variables = [variable for expr in stmt.expressions for variable in expr.variables]
-        return any(variable in self.varying or variable.scope.startswith("local") for variable in variables)
+        return any(
+            x in self.varying or (x.scope.startswith("local") and x.scope != UNIFORM) for x in variables
+        )
 
-    def own_flow(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> _Flow:
+    def own_flow(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Flow:
         def place(access: Any) -> object:
             index = access.indices[0]
             return id(index), tuple(
                 id(each) for each in guards if each.variables & self.varying - index.variables
             )
 
-        accesses = [_Access(load.buffer.data, place(load), False) for load in _shared_loads(stmt)]
+        accesses = [Access(load.buffer.data, place(load), False) for load in _shared_loads(stmt)]
         if type(stmt) is BufferStore and _is_shared(stmt.buffer.data):
-            accesses.append(_Access(stmt.buffer.data, place(stmt), True, waits, stmt.span))
+            accesses.append(Access(stmt.buffer.data, place(stmt), True, waits, stmt.span))
         elif type(stmt) is Evaluate:
             # Nothing is known of what a call does with an address.
             escaping = filter(_is_shared, escaping_memory(stmt))
-            accesses += [_Access(data, stmt, True) for data in escaping]
-        return _Flow(frozenset(accesses), frozenset(accesses))
+            accesses += [Access(data, stmt, True) for data in escaping]
+        return Flow(frozenset(accesses), frozenset(accesses))
 
-    def visit(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Task[tuple[Stmt, _Flow]]:
+    def visit(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Task[tuple[Stmt, Flow]]:
         if is_barrier(stmt):
             return stmt, _BARRIER
         if type(stmt) is SeqStmt:
-            parts, flow = [], _Flow()
+            parts, flow = [], Flow()
             for child in stmt.seq:
                 child, inner = yield self.visit(child, guards, waits)
                 child, flow = _following(flow, child, inner)
@@ -183,7 +186,7 @@ class _Kernel:
         if may_skip or (type(stmt) is For and not (type(stmt.extent) is IntImm and stmt.extent.value > 0)):
             flows.append(own)
         first, last, is_sealed = zip(*flows, strict=True)
-        flow = _Flow(frozenset().union(*first), frozenset().union(*last), all(is_sealed))
+        flow = Flow(frozenset().union(*first), frozenset().union(*last), all(is_sealed))
         if diverges and type(stmt) is IfThenElse and _has_barrier(result):
             result = yield from _converged(result)
         elif diverges and type(stmt) is For and _has_barrier(result):
@@ -199,7 +202,7 @@ def _branch_condition(condition: PrimExpr, position: int) -> PrimExpr:
     return logical_not(condition) if position else condition
 
 
-def _following(before: _Flow, stmt: Stmt, flow: _Flow) -> tuple[Stmt, _Flow]:
+def _following(before: Flow, stmt: Stmt, flow: Flow) -> tuple[Stmt, Flow]:
     if _clash(before.last, flow.first):
         return sequence([_barrier(), stmt]), before.then(_BARRIER).then(flow)
     return stmt, before.then(flow)
@@ -216,6 +219,6 @@ def insert_barriers(func: PrimFunc) -> PrimFunc:
     def visit(stmt: Stmt) -> Task[Stmt]:
         if not is_thread_scope(stmt):
             return (yield from map_children(stmt, visit))
-        return (yield _Kernel().visit(stmt, (), True))[0] if may_need_barrier(stmt) else stmt
+        return (yield Barriers().visit(stmt, (), True))[0] if may_need_barrier(stmt) else stmt
 
     return func.with_body(run(visit(func.body)))

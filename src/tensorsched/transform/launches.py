@@ -21,13 +21,17 @@ _LIMITS = {
 }
 
 
+def device_limit_problems(func: PrimFunc, target: Target) -> str:
+    """Why no device of the target's kind can run `func`, or nothing."""
+    limits = {"max_local_memory_per_block": MAX_LOCAL_BYTES, **_LIMITS[target.kind.name]}
+    problems = " ".join(gpu_limit_violations(func, limits, known_only=True))
+    return problems and f"{func.attrs['global_symbol']} cannot run on {target.kind.name}. {problems}"
+
+
 def check_device_limits(func: PrimFunc, target: Target) -> PrimFunc:
     """A kernel that cannot run still builds, for inspection: it warns now and raises when called."""
-    limits = {"max_local_memory_per_block": MAX_LOCAL_BYTES, **_LIMITS[target.kind.name]}
-    problems = gpu_limit_violations(func, limits, known_only=True)
-    if not problems:
+    if not (message := device_limit_problems(func, target)):
         return func
-    message = f"{func.attrs['global_symbol']} cannot run on {target.kind.name}. {' '.join(problems)}"
     span = user_span() or Span(__file__, 0)
     warnings.warn_explicit(message, UserWarning, span.file, span.line)
     return func.with_attr("refusal", message)

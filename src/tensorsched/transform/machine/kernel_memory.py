@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorsched.analysis.banks import WIDEST_LOAD
 from tensorsched.arith import Facts
 from tensorsched.error import TVMError, located
 from tensorsched.limits import MAX_LOCAL_BYTES
@@ -11,7 +12,6 @@ from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import Allocate, LetStmt, Stmt
 from tensorsched.transform.machine.rewriting import element_address
 from tensorsched.transform.machine.unit import Function, Unit
-from tensorsched.transform.machine.wide_copies import WIDEST_BYTES
 
 _BYTE = DataType("uint8")
 _MOST_STATIC_BYTES = 48 * 1024  # CUDA gives more shared memory only to a launch that asks for it.
@@ -32,7 +32,7 @@ def _at_its_largest(allocation: Allocate, facts: Facts) -> Allocate:
 
 
 def _padded_bytes(allocation: Allocate) -> int:
-    return -(-max(allocation.constant_bytes or 0, 1) // WIDEST_BYTES) * WIDEST_BYTES
+    return -(-max(allocation.constant_bytes or 0, 1) // WIDEST_LOAD) * WIDEST_LOAD
 
 
 def lower_kernel_memory(function: Function, unit: Unit) -> Function:
@@ -45,7 +45,7 @@ def lower_kernel_memory(function: Function, unit: Unit) -> Function:
         if not data.scope.startswith("shared"):
             return allocation
         shared[data] = max(shared.get(data, allocation), allocation, key=_padded_bytes)
-        unit.alignments[data] = WIDEST_BYTES  # With this the compiler merges neighbouring scalar loads too.
+        unit.alignments[data] = WIDEST_LOAD  # With this the compiler merges neighbouring scalar loads too.
         return allocation.body
 
     body = function.facts.rewrite(function.body, lift)
@@ -58,6 +58,6 @@ def lower_kernel_memory(function: Function, unit: Unit) -> Function:
         else:
             body = allocation.replace(body=body)
     if size:
-        unit.alignments[block] = WIDEST_BYTES
+        unit.alignments[block] = WIDEST_LOAD
         body = Allocate(block, _BYTE, [const(size)], TRUE, body)
     return function._replace(body=body, dynamic_shared_bytes=size)

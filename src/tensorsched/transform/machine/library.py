@@ -7,7 +7,7 @@ from typing import Any
 from tensorsched.tir.calls import call_pure_extern
 from tensorsched.tir.dtype import FLOAT32, INT32
 from tensorsched.tir.expr import Call, Div, PrimExpr, Select
-from tensorsched.tir.intrinsic import BINARY_MATHS, QUICK_MATHS, UNARY_MATHS
+from tensorsched.tir.intrinsic import BINARY_MATHS, QUICK_MATHS, SINGLE_INSTRUCTIONS, UNARY_MATHS
 from tensorsched.tir.operators import cast, const
 from tensorsched.tir.traverse import rebuilt, rewrite_expr
 from tensorsched.transform.machine.rewriting import from_lanes, integer_like, lane_of, rewrite_nodes
@@ -15,9 +15,7 @@ from tensorsched.transform.machine.unit import Function, Unit
 
 MATHS = frozenset([*UNARY_MATHS, *BINARY_MATHS, "fma"])
 # LLVM has an intrinsic for each of these that is one instruction on most processors.
-INSTRUCTIONS = frozenset(
-    ["fma", "sqrt", "fabs", "floor", "ceil", "trunc", "nearbyint", "copysign", "fmin", "fmax"]
-)
+INSTRUCTIONS = frozenset(["fma", "sqrt", *SINGLE_INSTRUCTIONS])
 # By language, for 32 and for 64 bits.
 _BIT_COUNTS = {
     "c": {

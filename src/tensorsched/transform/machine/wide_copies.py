@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tensorsched.analysis.banks import WIDEST_LOAD
 from tensorsched.arith import Facts
 from tensorsched.tir.dtype import INT32, VOID
 from tensorsched.tir.expr import BufferLoad, Call, PrimExpr, Var
@@ -14,7 +15,6 @@ from tensorsched.tir.stmt import BufferStore, Evaluate, For, ForKind, Stmt
 from tensorsched.transform.machine.rewriting import constant_stride, element_address
 from tensorsched.transform.machine.unit import Function, Unit
 
-WIDEST_BYTES = 16
 _MOST_REGISTER_LANES = 64
 
 
@@ -48,7 +48,7 @@ class WideCopies:
         index, data = access.indices[0], access.buffer.data
         if self.language == "c" or access.predicate is not None or constant_stride(index) != 1:
             return 1
-        lanes = math.gcd(index.lanes, WIDEST_BYTES // access.buffer.dtype.bytes)
+        lanes = math.gcd(index.lanes, WIDEST_LOAD // access.buffer.dtype.bytes)
         if self.language == "opencl":  # Its wide accesses need no alignment.
             return lanes
         if data not in self.unit.arrays and data not in self.unit.unaliased:

@@ -1,0 +1,5 @@
+"""The compiler of `@jit` kernels: from Python source to block statements, and from a launch to native code."""
+
+from tensorsched.compiler import errors
+from tensorsched.compiler.compiled import ASTSource, CompiledKernel, compile
+from tensorsched.compiler.errors import CompilationError
