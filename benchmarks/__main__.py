@@ -13,7 +13,7 @@ import torch
 import tensorsched as ts
 from benchmarks.workloads import SIZES
 
-SUITES = ("by_hand", "latency", "automatic")
+SUITES = ("by_hand", "latency", "automatic", "tiles")
 
 
 def main():
@@ -34,6 +34,7 @@ def main():
         "TORCHINDUCTOR_CACHE_DIR", folder := tempfile.mkdtemp()
     )  # So that nothing is cached.
     os.environ.setdefault("TRITON_CACHE_DIR", folder)
+    os.environ["TENSORSCHED_CACHE_DIR"] = folder
     atexit.register(shutil.rmtree, folder)
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}")

@@ -1,9 +1,11 @@
 """What it costs to call, to compile and to start."""
 
 import compileall
+import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 import time
 import timeit
 
@@ -11,10 +13,13 @@ import numpy as np
 import torch
 
 import tensorsched as ts
+from benchmarks import tile_kernels
+from benchmarks.tiles import under_triton
 from benchmarks.timing import print_heading, print_row, shown
 from tensorsched import te
 from tutorials import cpu_gemm
 
+_TILE_LAUNCH = "[(1,)](a, b, c, 64, BLOCK=64)"
 _FIRST_RUN = """
 import numpy as np, tensorsched as ts
 from tensorsched import te
@@ -44,6 +49,13 @@ def _best_in_turn(statements, names, number, rounds=7, between=lambda: None):
     return list(map(min, times))
 
 
+def _in_new_process(text):
+    with tempfile.TemporaryDirectory() as empty:
+        subprocess.run(
+            [sys.executable, "-c", text], check=True, env={**os.environ, "TENSORSCHED_CACHE_DIR": empty}
+        )
+
+
 def _report(what, ours, peer, theirs):
     print_row(what, shown(ours), f"{shown(theirs)} {peer}", f"{ours / theirs:.2f}x")
 
@@ -56,9 +68,13 @@ def _cpu():
     ours, theirs = _best_in_turn(["f(a, b, c)", "add(a, b, c)"], {**locals(), "add": np.add}, 100_000)
     _report("A call with three NumPy arrays", ours, "`np.add`", theirs)
 
+    names = {**locals(), "add": np.add, "kernel": tile_kernels.add_kernel}
+    ours, theirs = _best_in_turn([f"kernel{_TILE_LAUNCH}", "add(a, b, c)"], names, 100_000)
+    _report("A launch of a tile kernel", ours, "`np.add`", theirs)
+
     compileall.compile_dir(pathlib.Path(ts.__file__).parent, quiet=1)  # As an installer does.
     programs = (_FIRST_RUN, "import numpy, llvmlite.binding, networkx")
-    starts = [lambda text=text: subprocess.run([sys.executable, "-c", text], check=True) for text in programs]
+    starts = [lambda text=text: _in_new_process(text) for text in programs]
     ours, theirs = _best_in_turn(starts, {}, 1)
     _report("A new process imports, builds and runs", ours, "importing NumPy, llvmlite and networkx", theirs)
 
@@ -73,18 +89,21 @@ def _cpu():
 
 
 def _cuda():
-    from benchmarks.triton_add import kernel
-
     a, b, c = torch.ones(3, 128, device="cuda")
     f = _add(128, "cuda")
     f(a, b, c)
     assert (c == 2).all()
-    kernel[(1,)](a, b, c, 128)
-    statements = ["f(a, b, c)", "kernel[(1,)](a, b, c, 128)", "add(a, b, out=c)"]
-    names = {**locals(), "add": torch.add}
-    ours, triton, eager = _best_in_turn(statements, names, 500, 15, torch.cuda.synchronize)
-    _report("A launch with three PyTorch tensors", ours, "Triton", triton)
-    _report("The same", ours, "`torch.add`", eager)
+    names = {
+        **locals(),
+        "add": torch.add,
+        "ours": tile_kernels.add_kernel,
+        "theirs": under_triton().add_kernel,
+    }
+    statements = ["f(a, b, c)", "add(a, b, out=c)", *(f"{each}{_TILE_LAUNCH}" for each in ("ours", "theirs"))]
+    built, eager, jit, triton = _best_in_turn(statements, names, 500, 15, torch.cuda.synchronize)
+    _report("A launch with three PyTorch tensors", built, "Triton", triton)
+    _report("The same", built, "`torch.add`", eager)
+    _report("A launch of a tile kernel", jit, "Triton", triton)
 
 
 def run(options):

@@ -50,6 +50,10 @@ class Case:
         except Exception as error:
             self.error = error
 
+    @property
+    def is_legal(self):
+        return self.scheduler.is_legal
+
     def program(self):
         """A program that runs this case by itself, up to any step that raised."""
         script = re.sub(r"(?m)^(from tensorsched|# Needs).*\n+", "", self.scheduler.s.as_python())

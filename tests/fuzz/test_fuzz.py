@@ -13,6 +13,7 @@ from . import workers
 from .__main__ import main
 from .cases import FAILED, RIGHT, Case
 from .dice import Dice
+from .kernels import KernelCase
 
 
 @pytest.mark.parametrize("is_automatic", [False, True])
@@ -37,6 +38,15 @@ def test_no_schedule_changes_the_answer(kind, count, is_automatic):
             pytest.fail(verdict.report, pytrace=False)
 
     holds()
+
+
+@pytest.mark.parametrize("kind,count", [("llvm", 60), ("c", 5), ("opencl", 15), ("cuda", 15)])
+def test_kernels_agree_with_the_interpreter(kind, count):
+    if not ts.testing.device_enabled(kind):
+        pytest.skip(f"There is no {kind} device.")
+    for seed in range(count):
+        verdict = KernelCase(Dice(random.Random(seed).randrange), kind).run()
+        assert verdict.outcome == RIGHT, verdict.report
 
 
 def seeded(seed, target):
@@ -76,7 +86,9 @@ def test_a_long_run_counts_its_cases(importable, capsys):
 
 
 def test_a_long_run_outlives_a_worker_that_dies(importable):
-    options = SimpleNamespace(target="llvm", automatic=False, seed=0, first=0, cases=3, jobs=1, timeout=60)
+    options = SimpleNamespace(
+        target="llvm", automatic=False, kernels=False, seed=0, first=0, cases=3, jobs=1, timeout=60
+    )
     verdicts = workers.verdicts(options)
     before = set(multiprocessing.active_children())
     next(verdicts)

@@ -11,11 +11,14 @@ from multiprocessing.connection import wait
 
 from .cases import FAILED, Case, Verdict
 from .dice import Dice
+from .kernels import KernelCase
 
 
 def numbered_case(options, number):
     dice = Dice(random.Random(f"{options.seed} {number}").randrange)
-    return Case(dice, options.target, options.automatic)
+    return (
+        KernelCase(dice, options.target) if options.kernels else Case(dice, options.target, options.automatic)
+    )
 
 
 def serve(options, pipe, log_path):
@@ -86,4 +89,4 @@ def _verdict_of(worker, options):
     case = numbered_case(options, worker.number)
     frames = [f"# {line}" for line in worker.log if "File" in line][:5]
     fault += f" in {frames[0].split()[-1]}" if frames else ""
-    return Verdict(FAILED, case.scheduler.is_legal, fault, f"{case.program()}# {fault}\n{''.join(frames)}")
+    return Verdict(FAILED, case.is_legal, fault, f"{case.program()}# {fault}\n{''.join(frames)}")

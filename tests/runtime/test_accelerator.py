@@ -1,6 +1,7 @@
 """What CUDA and OpenCL do alike, on real devices."""
 
 import gc
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -146,7 +147,7 @@ def test_a_pocl_that_does_not_know_the_cpu_is_not_offered(in_new_process):
 @ts.testing.requires_opencl
 def test_branches_in_a_loop_with_a_barrier():
     """By default PoCL runs a step of this loop twice."""
-    if ts.opencl().open().barrier_options:
+    if ts.opencl().open().options and "POCL_WORK_GROUP_METHOD" not in os.environ:
         pytest.skip("this PoCL has no reliable way to run barriers")
     X, k = te.placeholder((12,), "int32", "X"), te.reduce_axis((0, 4), "k")
     Y = te.compute((12,), lambda i: X[i] + te.if_then_else(i < 11, X[i + 1], 3), name="Y")

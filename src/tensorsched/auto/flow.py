@@ -96,13 +96,19 @@ class Node:
         facts, nodes = self.flow.facts, self.flow.nodes
         for axis in self.axes:
             facts = facts.with_variable(axis.var, Form.of(0), facts.unbounded(axis.dom.extent))
+
+        def form(index: PrimExpr) -> Form:
+            # `i % n` is `i` only within the axis, and a tile may reach past it.
+            divides = any(type(x) in DIVISIONS and x.operands[1].variables for x in post_order(index))
+            return (self.flow.facts if divides else facts).unbounded(index)
+
         found = post_order(*self.op.expressions, enter=touches_memory) if self.is_compute else ()
         return [
             Read(
                 self,
                 load,
                 nodes[self.flow.schedule[load.producer]],
-                tuple(map(facts.unbounded, load.indices)),
+                tuple(map(form, load.indices)),
             )
             for load in found
             if type(load) is ProducerLoad

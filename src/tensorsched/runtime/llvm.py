@@ -130,10 +130,10 @@ class Compiled:
 
     @contextlib.contextmanager
     def _optimised(self, *others: str) -> Iterator[tuple[Any, Any]]:
-        for vectorizes in (True, False):
+        for thorough, vectorizes in ((True, True), (True, False), (False, False)):
             with lock, self._used.machine(3) as machine, parsed(machine, self.source, *others) as module:
-                optimise(module, machine, vectorizes=vectorizes)
-                if not (vectorizes and _is_badly_vectorized(module)):
+                optimise(module, machine, thorough, vectorizes)
+                if not (thorough and _is_badly_vectorized(module)):
                     yield module, machine
                     return
 

@@ -45,15 +45,14 @@ def _can_compile(device: Any) -> bool:
     return not (_is_pocl(device) and device.version.endswith("-generic"))
 
 
-def _options_for_barriers(device: Any) -> list[str]:
-    """PoCL's usual way to run a block's threads as loops gets some branches around barriers wrong."""
+def _options_for(device: Any) -> list[str]:
+    """PoCL's optimiser gets some branches on a thread's number wrong, and so do its loops around barriers."""
     if not _is_pocl(device):
         return []
-    is_recent = int(device.driver_version.partition(".")[0]) >= 7
-    # Its other way, continuation-based synchronization, can be chosen only through the environment.
-    if is_recent and os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs") == "cbs":
-        return []
-    return ["-cl-opt-disable"]  # This avoids most such faults.
+    # Its other way to run threads, continuation-based synchronization, is chosen only through the environment.
+    if int(device.driver_version.partition(".")[0]) >= 7:
+        os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
+    return ["-cl-opt-disable"]
 
 
 @functools.cache
@@ -109,7 +108,7 @@ class OpenClGpu(Gpu):
     def __init__(self, device_id: int) -> None:
         super().__init__()
         self.id, self.device = device_id, _devices()[device_id]
-        self.barrier_options = _options_for_barriers(self.device)
+        self.options = _options_for(self.device)
         self.context = cl.Context([self.device])
         self.queue = cl.CommandQueue(self.context)
         self._memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
@@ -191,11 +190,9 @@ class _Launcher:
         self._lock = threading.Lock()  # A kernel holds its arguments until it is queued.
         self.status, self._status_memory = gpu.allocate(Words.SIZE)
         gpu.upload(self.status, np.zeros(1, np.int64))
-        options = ["-w"]
+        options = ["-w", *gpu.options]
         if gpu.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if "barrier(" in code.source:
-            options += gpu.barrier_options
         with _failing_as(f"opencl({gpu.id}) cannot compile this function's kernels"):
             program = cl.Program(gpu.context, code.source).build(options) if code.kernels else None
             self._kernels = [cl.Kernel(program, kernel.symbol) for kernel in code.kernels]

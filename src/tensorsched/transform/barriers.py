@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tensorsched.error import Span, TVMError, located
 from tensorsched.tir.axis import THREAD_TAGS
+from tensorsched.tir.blocks import atomic_place
 from tensorsched.tir.calls import storage_sync
 from tensorsched.tir.expr import BufferLoad, IntImm, PrimExpr, Var, is_call
 from tensorsched.tir.function import PrimFunc
@@ -146,6 +147,9 @@ class Barriers:
             # Nothing is known of what a call does with an address.
             escaping = filter(_is_shared, escaping_memory(stmt))
             accesses += [Access(data, stmt, True) for data in escaping]
+        elif (atomic := atomic_place(stmt)) and _is_shared(atomic[0].buffer.data):
+            accesses = [each for each in accesses if each.data is not atomic[0].buffer.data]
+            accesses.append(Access(atomic[0].buffer.data, stmt, True))
         return Flow(frozenset(accesses), frozenset(accesses))
 
     def visit(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Task[tuple[Stmt, Flow]]:

@@ -101,10 +101,7 @@ class Lowering:
         for access, loop in kernel.accesses():
             for storage in reached(access.tensor, set()) if access.is_write else ():
                 uses[storage] += 1 if storage.loops[-1] is loop else 2
-        graphs = {
-            x: producers_first([x.definition.op])
-            for x in uses
-        }
+        graphs = {x: producers_first([x.definition.op]) for x in uses}
         return {
             x
             for x, ops in graphs.items()
@@ -129,8 +126,7 @@ class Lowering:
         def load(node: Any) -> PrimExpr:
             return self._load(node.producer, node.indices) if type(node) is ProducerLoad else node
 
-        for op in producers_first(
-            [recorded.op]):
+        for op in producers_first([recorded.op]):
             if op.output(0) not in self.meanings:
                 values = [rewrite_expr(each, load, touches_memory) for each in op.body]
                 loops = [loop for loop in self.lifted if any(loop.variable in x.variables for x in values)]

@@ -70,13 +70,14 @@ class SumSlack:
     """The slack of a float sum whose terms may be added in any order, gathered a block of terms at a time."""
 
     def __init__(self, start: Array) -> None:
-        self.exact = start.astype("float64")
-        self.magnitude, self.squares = np.abs(self.exact), self.exact**2
+        self.exact = start.astype(np.longdouble)  # Wider than any term, so that it shows their drift.
+        self.magnitude = np.abs(start, dtype="float64")
+        self.squares = self.magnitude**2
         self.count = np.zeros(start.shape)
 
     def add(self, terms: Array) -> None:
         terms = terms.astype("float64")
-        self.exact = self.exact + terms.sum(axis=0)
+        self.exact = self.exact + terms.sum(axis=0, dtype=np.longdouble)
         self.magnitude = self.magnitude + np.abs(terms).sum(axis=0)
         self.squares = self.squares + (terms * terms).sum(axis=0)
         self.count = self.count + np.count_nonzero(terms, axis=0)
@@ -84,8 +85,9 @@ class SumSlack:
     def total(self, result: Array, dtype: DataType) -> Array:
         # The worst case, an ulp of the magnitude for each term, would hide a dropped term. Rounding errors
         # add up like a random walk, and so do terms of mixed sign; both limits are some six deviations out.
-        largest_partial = np.minimum(self.magnitude, np.abs(self.exact) + 6 * np.sqrt(self.squares))
-        drift = distance(result, self.exact)  # Large where errors do not cancel, as in adding a constant.
+        exact = self.exact.astype("float64")
+        largest_partial = np.minimum(self.magnitude, np.abs(exact) + 6 * np.sqrt(self.squares))
+        drift = distance(result, exact)  # Large where errors do not cancel, as in adding a constant.
         return np.sqrt(self.count) * _ulp(largest_partial, dtype) + 2 * drift
 
 

@@ -15,11 +15,14 @@ from tensorsched.tir.blocks import (
     Map,
     Reduction,
     Scan,
+    atomic_place,
     axes_of,
     extents_of,
     fill,
+    is_tile,
     new_tile,
     store_to,
+    updated,
 )
 from tensorsched.tir.buffer import decl_buffer
 from tensorsched.tir.dtype import INT64
@@ -27,7 +30,7 @@ from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import cast, const, maximum, unravel
 from tensorsched.tir.stmt import NOTHING, Evaluate, For, ForKind, LetStmt, Stmt, sequence
 from tensorsched.tir.traverse import substitute_expr
-from tensorsched.tir.walk import rewrite, substitute_stmt
+from tensorsched.tir.walk import rewrite, statements, substitute_stmt
 from tensorsched.transform.barriers import is_barrier
 from tensorsched.transform.tiles.fusion import as_one_store
 from tensorsched.transform.tiles.scopes import allocated, nested
@@ -55,6 +58,15 @@ def _with_states(like: Sequence[PrimExpr], shape: Sequence[int], use: Callable[.
     return body
 
 
+def _private(stmt: Any) -> Stmt:
+    """No other thread can see a tile, so an update of one need not be atomic."""
+    if not any(map(is_tile, places := atomic_place(stmt))):
+        return stmt
+    operation, _, _, *operands = stmt.value.args
+    update = store_to(places[0], updated(operation.value, stmt.var, operands))
+    return stmt.replace(value=places[0], body=sequence([update, stmt.body]))
+
+
 class _Lowering:
     def __init__(self, vector_bytes: int, registers: int) -> None:
         self.lanes, self.registers = vector_bytes // 4, registers
@@ -70,8 +82,8 @@ class _Lowering:
         )
 
     def map(self, block: Map) -> Stmt:
-        if block.order or type(block.body) is Evaluate:
-            return _nest(extents_of(block.shape), block.body)
+        if type(block.body) is Evaluate or any(map(atomic_place, statements(block))):
+            return _nest(extents_of(block.shape), rewrite(block.body, {LetStmt: _private}))
         return self.vectors(extents_of(block.shape), vector_axis(block), as_one_store(block.body))
 
     def fold(self, block: Any) -> Stmt:

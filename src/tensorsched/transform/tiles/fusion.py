@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tensorsched.tir.blocks import Bind, Block, Fold, Gemm, Map, indices_of, is_tile, reads, shape_of, writes
+from tensorsched.tir.blocks import Bind, Block, Gemm, Map, indices_of, is_tile, reads, shape_of, writes
 from tensorsched.tir.expr import Add, BufferLoad, PrimExpr, Var
 from tensorsched.tir.operators import if_then_else, is_const
 from tensorsched.tir.stmt import (
@@ -20,8 +20,8 @@ from tensorsched.tir.stmt import (
     same_items,
     sequence,
 )
-from tensorsched.tir.traverse import rewrite_expr, touches_memory
-from tensorsched.tir.walk import map_expressions, rewrite, statements
+from tensorsched.tir.traverse import Task, rewrite_expr, run, touches_memory
+from tensorsched.tir.walk import map_children, map_expressions, rewrite, statements
 from tensorsched.transform.tiles.vectors import innermost_axis, vector_axis
 
 
@@ -62,14 +62,12 @@ def remove_unread(body: Stmt) -> Stmt:
             pending += makers[variable]
             live.update(makers[variable])
     dead = {step for each in makers.values() for step in each} - live
-    kept = {target.buffer.data for step in live if isinstance(step, Fold) for target in step.targets} | needed
 
-    def prune(stmt: Any) -> Stmt:
-        return NOTHING if stmt in dead or (is_tile(stmt) and stmt.buffer.data not in kept) else stmt
+    def prune(stmt: Stmt) -> Task[Stmt]:
+        is_idle = stmt in dead or (is_tile(stmt) and stmt.buffer.data not in needed)  # type: ignore[attr-defined]
+        return NOTHING if is_idle else (yield from map_children(stmt, prune))
 
-    return rewrite(
-        body, {Stmt: prune, Map: lambda block: block if has_effect(block) or defined(block) else NOTHING}
-    )
+    return run(prune(body))
 
 
 def as_one_store(body: Any) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 from tensorsched.arith import Facts, Form
 from tensorsched.arith.widen import as_offset
-from tensorsched.tir.blocks import AXES, Block, Shape, extents_of, is_tile, reads, writes
+from tensorsched.tir.blocks import AXES, Block, Shape, extents_of, reads, writes
 from tensorsched.tir.dtype import INT32, INT64
 from tensorsched.tir.expr import GE, GT, LE, LT, TRUE, BufferLoad, Div, Mod, PrimExpr, Var, is_call
 from tensorsched.tir.operators import all_of, conjuncts, const
-from tensorsched.tir.stmt import For, ForKind, IfThenElse, Stmt
+from tensorsched.tir.stmt import BufferStore, For, ForKind, IfThenElse, Stmt
 from tensorsched.tir.traverse import post_order, rebuilt, substitute_expr
 from tensorsched.tir.walk import (
     bound_variable,
@@ -23,8 +23,12 @@ from tensorsched.tir.walk import (
 )
 
 
+def _is_memory(access: Any) -> bool:
+    return type(access) in (BufferLoad, BufferStore) and access.buffer.data.scope == "global"
+
+
 def memory_accesses(root: Stmt) -> list[Any]:
-    return [access for access in (*reads(root), *writes(root)) if not is_tile(access)]
+    return list(filter(_is_memory, (*reads(root), *writes(root))))
 
 
 def masks_in(root: Stmt) -> list[PrimExpr]:
@@ -49,7 +53,8 @@ class Interior:
         self.body = map_expressions(body, self._rewritten)
         if self.conditions:
             self.body = redirect(
-                self.body, lambda x: None if is_tile(x) else BufferLoad(x.buffer, [as_offset(x.indices[0])])
+                self.body,
+                lambda x: BufferLoad(x.buffer, [as_offset(x.indices[0])]) if _is_memory(x) else None,
             )
 
     def _rewritten(self, root: PrimExpr) -> PrimExpr:
@@ -77,9 +82,7 @@ class Interior:
             or node.variables & self.inner
         ):
             return node
-        if self.lane not in node.variables or any(
-            not is_tile(x) for x in post_order(node) if type(x) is BufferLoad
-        ):
+        if self.lane not in node.variables or any(map(_is_memory, post_order(node))):
             return node
         a, b = (node.b, node.a) if kind in (GT, GE) else node.operands
         is_strict = kind in (LT, GT)
