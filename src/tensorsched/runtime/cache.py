@@ -14,8 +14,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 from tensorsched.limits import MAX_CACHE_BYTES
 
 FORMAT = 1
@@ -34,9 +32,8 @@ def _private(folder: Path) -> Path:
 
 
 def _path_of(key: bytes) -> Path:
-    root = Path(
-        os.environ.get("TENSORSCHED_CACHE_DIR") or platformdirs.user_cache_dir("tensorsched")
-    ).expanduser()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorsched")
+    root = Path(os.path.expanduser(os.environ.get("TENSORSCHED_CACHE_DIR") or usual))
     root.mkdir(0o700, parents=True, exist_ok=True)
     return _private(_private(root / f"kernels-{FORMAT}") / str(key[0] % _FOLDERS)) / key.hex()
 

@@ -132,6 +132,13 @@ static __device__ __forceinline__ unsigned short atomic_add_half(unsigned short*
   asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(x) : "l"(place) : "memory");
   return x;
 }"""
+# NVRTC takes a wide store apart, and often cannot put it together again once it has rearranged the addresses.
+_CUDA_WHOLE = """\
+static __device__ __forceinline__ void* as_whole(void* place) {
+  asm("" : "+l"(place));
+  __builtin_assume(__isGlobal(place));
+  return place;
+}"""
 _SHARED_SCOPES = ("shared", "shared.dyn")
 _UPDATES = ("add", "and", "or", "xor", "min", "max")
 _GPU_CALLS = {
@@ -161,6 +168,7 @@ CUDA = Dialect(
         "prefetch": 'asm volatile("prefetch.L2 [%0];" : : "l"({0}))',
         "warp_shuffle": "__shfl_sync({0}, {1}, {2})",
         "quick_exp": "quick_exp2(({0}) * 1.442695f)",
+        "wide_store": "as_whole({0})",
         "quick_exp2": "quick_exp2({0})",
         "quick_divide": "quick_divide({0}, {1})",
         **{f"atomic_{name}": f"atomic{name.title()}{{system}}({{place}}, {{0}})" for name in _UPDATES},
@@ -177,6 +185,7 @@ CUDA = Dialect(
         "quick_exp2": _cuda_instruction("quick_exp2", "ex2.approx.f32", "ff"),
         "quick_divide": _cuda_instruction("quick_divide", "div.full.f32", "fff"),
         "atomic_add_half": _CUDA_HALF_ADD,
+        "as_whole": _CUDA_WHOLE,
     },
     storage={"shared": "__shared__ ", "shared.launch": "extern __shared__ "},
     indices={f"{kind}Idx.{axis}": f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"},

@@ -202,6 +202,8 @@ class ValuePrinter:
         dtype = DataType(target.args[2].value)
         word = f"float{lanes}" if dtype == "float32" else _WIDE_WORDS[lanes * dtype.bytes]
         fields = {"target": self.text(target), "source": self.text(source)}
+        if self.pointer_of(target).scope == "global":
+            fields["target"] = self.dialect.calls.get("wide_store", "{0}").format(fields["target"])
         return self.dialect.wide_copy.format(**fields, lanes=lanes, word=word), Level.CHOICE
 
     def _atomic(self, node: Any) -> Code:

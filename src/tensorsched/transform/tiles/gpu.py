@@ -29,6 +29,7 @@ from tensorsched.tir.stmt import Allocate, AttrStmt, Evaluate, ForKind, Stmt, gu
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import map_children, redirect, statements, substitute_stmt
 from tensorsched.transform.barriers import UNIFORM
+from tensorsched.transform.tiles.divisions import hoist_divisions
 from tensorsched.transform.tiles.folds import Folding
 from tensorsched.transform.tiles.fusion import has_effect
 from tensorsched.transform.tiles.layouts import Cursor, bits_of, log2, register_bits, statement_bits
@@ -178,7 +179,9 @@ def lower_for_gpu(
 ) -> Stmt:
     thread = IterVar((0, threads), "thread", IterVar.ThreadIndex, "threadIdx.x")
     lowering = _Lowering(Plan(body, log2(threads), aligned), thread.var, has_shuffles)
-    body = AttrStmt(thread, "thread_extent", const(threads), run(lowering.visit(nested(body))))
+    body = AttrStmt(
+        thread, "thread_extent", const(threads), hoist_divisions(run(lowering.visit(nested(body))))
+    )
     for scope in reversed(grid):
         body = scope.replace(body=body)
     return body

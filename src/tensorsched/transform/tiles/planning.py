@@ -91,8 +91,9 @@ class Plan:
                 self.touches[block].append(touch)
 
     def _priority(self, block: Block) -> tuple[Any, ...]:
+        """Narrow runs go first: they cost a wide access little, while wide ones scatter a narrow one."""
         stream = self.streams[block]
-        return type(block) is Gemm, math.prod(block.shape), stream.axis is not None, stream.width
+        return type(block) is Gemm, math.prod(block.shape), stream.axis is not None, -stream.width
 
     def _preferred(self, block: Block) -> Layout:
         if type(block) is Gemm:
