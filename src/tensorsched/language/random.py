@@ -19,12 +19,21 @@ _KEY_STEPS = {32: (0x9E3779B9, 0xBB67AE85), 64: (0x9E3779B97F4A7C15, 0xBB67AE858
 _MULTIPLIERS = {32: (0xD2511F53, 0xCD9E8D57), 64: (0xD2E7470EE14C6C93, 0xCA5A826395121157)}
 
 
+def _product(x: Any, factor: int) -> tuple[Any, Any]:
+    """Its upper and lower half, from one multiplication if they fit in 64 bits."""
+    if x.dtype.primitive_bitwidth == 64:
+        return umulhi(x, factor), x * factor
+    whole = cast(x, uint64) * factor
+    return cast(whole >> 32, uint32), cast(whole, uint32)
+
+
 @builtin
 def philox_impl(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any, n_rounds: int = ROUNDS) -> Any:
     bits = c0.dtype.primitive_bitwidth
     (first, second), steps = _MULTIPLIERS[bits], _KEY_STEPS[bits]
     for _ in range(n_rounds):
-        c0, c1, c2, c3 = umulhi(c2, second) ^ c1 ^ k0, c2 * second, umulhi(c0, first) ^ c3 ^ k1, c0 * first
+        (high_0, low_0), (high_2, low_2) = _product(c0, first), _product(c2, second)
+        c0, c1, c2, c3 = high_2 ^ c1 ^ k0, low_2, high_0 ^ c3 ^ k1, low_0
         k0, k1 = k0 + steps[0], k1 + steps[1]
     return c0, c1, c2, c3
 

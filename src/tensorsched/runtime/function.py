@@ -63,11 +63,22 @@ def compile_function(program: abi.Program) -> Function:
         refusal = why_not_runnable(find_processor(host.triple, host.cpu, host.features))
     if program.refusal:
         return Function(program, kernels, 0, None, program.refusal)
-    if kernels is not None:
-        kernels.compile_ahead()
-        for (device_type, _), gpu in list(OPEN.items()):
-            if device_type == program.device_type:
-                gpu.tidy()
+    if kernels is None:
+        return _with_host_code(program, None, refusal)
+    for (device_type, _), gpu in list(OPEN.items()):
+        if device_type == program.device_type:
+            gpu.tidy()
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import, and a CPU has no use for it.
+
+    with ThreadPoolExecutor(1) as helper:  # Neither compiler holds the GIL.
+        device_code = helper.submit(kernels.compile_ahead)
+        function = _with_host_code(program, kernels, refusal)
+        device_code.result()
+    return function
+
+
+def _with_host_code(program: abi.Program, kernels: Kernels | None, refusal: str) -> Function:
+    host = program.host
     if host.language == "c":
         from tensorsched.runtime import system
 

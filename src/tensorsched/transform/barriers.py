@@ -9,7 +9,7 @@ from tensorsched.error import Span, TVMError, located
 from tensorsched.tir.axis import THREAD_TAGS
 from tensorsched.tir.blocks import atomic_place
 from tensorsched.tir.calls import storage_sync
-from tensorsched.tir.expr import BufferLoad, IntImm, PrimExpr, Var, is_call
+from tensorsched.tir.expr import EQ, BufferLoad, IntImm, PrimExpr, Var, is_call
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.operators import conjuncts, const, if_then_else, logical_not
 from tensorsched.tir.stmt import (
@@ -135,10 +135,14 @@ class Barriers:
 
     def own_flow(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Flow:
         def place(access: Any) -> object:
+            # A bound on the variables of the index leaves it the same thread. Any other guard may pick another.
             index = access.indices[0]
-            return id(index), tuple(
-                id(each) for each in guards if each.variables & self.varying - index.variables
-            )
+            picks = [
+                x
+                for x in guards
+                if x.variables & self.varying - (set() if type(x) is EQ else index.variables)
+            ]
+            return id(index), tuple(map(id, picks))
 
         accesses = [Access(load.buffer.data, place(load), False) for load in _shared_loads(stmt)]
         if type(stmt) is BufferStore and _is_shared(stmt.buffer.data):

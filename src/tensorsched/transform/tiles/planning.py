@@ -11,7 +11,19 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tensorsched.analysis.banks import SECTOR, WIDEST_LOAD, warp_cost
-from tensorsched.tir.blocks import Block, Gemm, Map, Reduction, atomic_place, is_tile, reads, shape_of, writes
+from tensorsched.tir.blocks import (
+    Block,
+    Gemm,
+    Map,
+    Reduction,
+    Scan,
+    atomic_place,
+    axes_of,
+    is_tile,
+    reads,
+    shape_of,
+    writes,
+)
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import Var
 from tensorsched.tir.stmt import Stmt
@@ -28,6 +40,8 @@ from tensorsched.transform.tiles.layouts import (
     log2,
 )
 from tensorsched.transform.tiles.vectors import contiguous_axis, memory_accesses
+
+_LARGE_BYTES = 32 * 1024
 
 
 class Touch(NamedTuple):
@@ -98,6 +112,8 @@ class Plan:
     def _preferred(self, block: Block) -> Layout:
         if type(block) is Gemm:
             return for_product(block.shape, self.thread_bits)
+        if type(block) is Scan:
+            return coalesced(block.shape, axes_of(block.shape)[block.axis], 4, self.thread_bits)
         return coalesced(block.shape, *self.streams[block][:2], self.thread_bits)
 
     def _layout_for(self, touch: Touch) -> Any:
@@ -107,13 +123,17 @@ class Plan:
         return type(touch.block) is Gemm and (touch.access is touch.block.a or touch.access is touch.block.b)
 
     def _accepts(self, block: Block, layout: Layout) -> bool:
-        """Whether each warp would still use whole sectors of memory."""
-        axis, _, size = self.streams[block]
-        if type(block) is Gemm or axis is None or math.prod(block.shape) <= 1 << self.thread_bits:
+        """Whether each warp would still use whole sectors of memory, or a scan need few shuffles."""
+        (axis, width, size), volume = self.streams[block], math.prod(block.shape)
+        if type(block) is Scan:
+            bits = bits_of(block.shape)[axes_of(block.shape)[block.axis]]
+            return bits[0] not in layout or sum(bit not in layout for bit in bits) < 3
+        if type(block) is Gemm or axis is None or volume <= 1 << self.thread_bits:
             return type(block) is not Gemm
-        bits = bits_of(block.shape)[axis]
-        near = [bit in layout[:LANE_BITS] or (bit not in layout and n < 3) for n, bit in enumerate(bits)]
-        return all(near[: log2(SECTOR // size)])
+        # The cache joins up a thread's own neighbours, which for a large tile beats giving it shared memory.
+        run = log2(8 if volume * size > _LARGE_BYTES else width)
+        bits = bits_of(block.shape)[axis][: log2(SECTOR // size)]
+        return all(bit in layout[:LANE_BITS] or (bit not in layout and n < run) for n, bit in enumerate(bits))
 
     def _spread(self, seed: Block, layout: Layout) -> None:
         waiting: deque[Block] = deque()
