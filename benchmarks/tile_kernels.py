@@ -1,4 +1,4 @@
-"""Tile kernels, each with the function that launches it. Triton runs this file too, with the imports changed."""
+"""Tile kernels and the functions that launch them. Triton runs this file too, with other imports."""
 
 import torch
 

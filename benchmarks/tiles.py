@@ -170,5 +170,6 @@ def run(options):
                 )
     for size, found in ratios.items():
         print(
-            f"\nTile kernels, {size}: {statistics.geometric_mean(found):.2f}x, and at least {min(found):.2f}x."
+            f"\nTile kernels, {size}: {statistics.geometric_mean(found):.2f}x, and at least "
+            f"{min(found):.2f}x."
         )

@@ -3,6 +3,13 @@ import pytest
 import tensorsched as ts
 
 
+@pytest.fixture(autouse=True, scope="session")
+def empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORSCHED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 def on_gpu(request):
     """Builds a schedule for each kind of GPU, checks it if one is here, and gives the device source."""

@@ -324,8 +324,11 @@ def test_a_select_that_could_read_out_of_range_reads_only_its_branch():
 @pytest.mark.parametrize("offset", [3, -1, x + 1])
 def test_an_argument_cannot_be_bound_at_an_offset(offset):
     s, A, B = increment((4,))
-    with pytest.raises(ts.TVMError, match=r"B cannot be bound .* Pass a slice"):
-        ts.lower(s, [A, B], binds={B: tir.decl_buffer(4, "int32", elem_offset=offset)})
+    buffer = tir.decl_buffer(4, "int32", "B", elem_offset=offset)
+    with pytest.raises(ts.TVMError, match=r"B cannot have the elem_offset .* Pass a slice"):
+        ts.build(s, [A, B], binds={B: buffer})
+    with pytest.raises(ts.TVMError, match="B cannot have the elem_offset"):
+        ts.build(tir.PrimFunc([buffer, x], buffer.vstore(3, 1)))
 
 
 def test_a_variable_offset_of_an_argument_is_zero():

@@ -64,7 +64,7 @@ def call_user(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def user_frames(error: BaseException, own_file: str | None = None) -> TracebackType | None:
-    """The traceback of `error` without our frames, other than those in a file whose path ends in `own_file`."""
+    """The traceback of `error` without our frames, except those of a file that ends in `own_file`."""
     kept = None
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         file = frame.f_code.co_filename

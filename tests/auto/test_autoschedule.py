@@ -178,3 +178,11 @@ def test_an_extern_stage_reads_stored_inputs():
     a, b = np.eye(4, dtype="float32"), np.zeros((4, 4), "float32")
     ts.build(autoschedule(B), [A, B])(a, b)
     np.testing.assert_array_equal(b, (a + 1) * 2)
+
+
+def test_a_remainder_by_a_size_is_no_plain_index():
+    n, k = te.size_var("n"), te.reduce_axis((0, 5), "k")
+    A = te.placeholder((1, n), "int32", "A")
+    B = te.compute((1, n), lambda i, j: A[i, j] % (j + 3) // (A[i, n - 1 - j] | 1), name="B")
+    C = te.compute((n,), lambda i: te.sum(B[i // n, i % n], axis=k), name="C")
+    ts.testing.check(ts.autoschedule([A, C]), [A, C], sizes={"n": 5})

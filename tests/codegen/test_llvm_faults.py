@@ -5,6 +5,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched import te
+from tensorsched.runtime import llvm
 
 
 @pytest.mark.parametrize("lanes", [9, 17, 24, 48, 53])
@@ -85,3 +86,10 @@ def test_a_guarded_division_in_an_address_serves_every_lane():
     s = te.create_schedule(B.op)
     s[B].split(s[B].tile(*B.op.axis, 3, 4)[1], 3)
     ts.testing.check(s, [A, B], sizes={"n": 5})
+
+
+def test_code_that_stays_invalid_without_the_vectorizers_is_left_unoptimised(monkeypatch):
+    monkeypatch.setattr(llvm, "_is_badly_vectorized", lambda module: True)
+    A = te.placeholder((61,), name="A")
+    B = te.compute((61,), lambda i: te.exp(A[60 - i]), name="B")
+    assert "local_unnamed_addr" not in ts.testing.check(te.create_schedule(B.op), [A, B]).get_source()

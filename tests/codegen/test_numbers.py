@@ -192,3 +192,23 @@ def test_scalar_arguments(code):
     np.testing.assert_array_equal(
         code.run()[0], [np.array(v, t).astype("float64") for t, v in values.items()]
     )
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@ts.testing.parametrize_targets("llvm", "c", "opencl", "cuda")
+def test_float8_rounds_as_ml_dtypes_does(target, dtype):
+    every = np.arange(256, dtype="uint8").view(getattr(ml_dtypes, dtype)).astype("float32")
+    middles = (every[1:] + every[:-1]) / 2
+    x = np.concatenate(
+        [every, middles, np.nextafter(middles, 0), np.float32([464, 465, 61439, 61440, -np.inf])]
+    )
+    X = te.placeholder(x.shape, name="X")
+    narrow = te.compute(x.shape, lambda i: X[i].astype(dtype), name="narrow")
+    wide = te.compute(x.shape, lambda i: narrow[i].astype("float32"), name="wide")
+    arrays = [
+        ts.nd.array(x, ts.device(target)),
+        *(ts.nd.empty(x.shape, each, ts.device(target)) for each in (dtype, "float32")),
+    ]
+    ts.build(ts.autoschedule([narrow, wide], target), [X, narrow, wide], target)(*arrays)
+    np.testing.assert_array_equal(arrays[2].numpy(), x.astype(getattr(ml_dtypes, dtype)).astype("float32"))
+    np.testing.assert_array_equal(ts.testing.reference([wide], {X: x})[0], arrays[2].numpy())

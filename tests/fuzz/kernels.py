@@ -1,6 +1,7 @@
 """Random tile kernels, which must give exactly what the interpreter gives.
 
-Floats stay small multiples of a quarter, so that no order of summing and no fused product can change a result.
+Floats stay small multiples of a quarter, so that no order of summing and no fused product can change a
+result.
 """
 
 import linecache
@@ -423,7 +424,8 @@ class KernelCase:
         self.skipped = dice.chance(15) * (target != "opencl")  # So that no array is aligned.
 
     def program(self):
-        return f"{self.text}\n# grid {self.grid}, (n, stride) {self.scalars}, {self.options}, skip {self.skipped}\n"
+        launch = f"grid {self.grid}, (n, stride) {self.scalars}, {self.options}, skip {self.skipped}"
+        return f"{self.text}\n# {launch}\n"
 
     def function(self):
         file, scope = f"<kernel {id(self)}>", {}
@@ -468,6 +470,6 @@ class KernelCase:
             )
         for name, ours, theirs in zip(self.writer.outputs, got, wanted, strict=True):
             if (wrong := np.flatnonzero(ours != theirs)).size:
-                found = f"# {name}[{wrong[0]}] is {ours[wrong[0]]}, not {theirs[wrong[0]]}; {wrong.size} of {ours.size} differ"
+                found = f"# {name}[{wrong[0]}] is {ours[wrong[0]]}, not {theirs[wrong[0]]}."
                 return Verdict(FAILED, True, "wrong value", self.program() + found)
         return Verdict(RIGHT)

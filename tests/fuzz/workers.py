@@ -4,6 +4,7 @@ import collections
 import contextlib
 import faulthandler
 import multiprocessing
+import os
 import random
 import tempfile
 import time
@@ -22,6 +23,7 @@ def numbered_case(options, number):
 
 
 def serve(options, pipe, log_path):
+    os.environ["TENSORSCHED_CACHE_DIR"] = os.devnull  # No case comes twice.
     with open(log_path, "w") as log:
         faulthandler.enable(log, all_threads=False)
         for number in iter(pipe.recv, None):

@@ -1,4 +1,4 @@
-"""The compiler of `@jit` kernels: from Python source to block statements, and from a launch to native code."""
+"""The compiler of `@jit` kernels: from Python source to block statements, and from a launch to a call."""
 
 from tensorsched.compiler import errors
 from tensorsched.compiler.compiled import ASTSource, CompiledKernel, compile

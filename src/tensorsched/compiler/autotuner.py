@@ -57,7 +57,7 @@ class Heuristics(_Wrapper):
         super().__init__(fn)
         self.values = values
 
-    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:
         for name, heuristic in self.values.items():
             keywords[name] = heuristic(self.by_name(arguments, keywords))
         return self.fn.launch(grid, *arguments, **keywords)
@@ -110,7 +110,7 @@ class Autotuner(_Wrapper):
         self.configs_timings: dict[Config, float] = {}  # In milliseconds, from the latest search.
         self.best_config: Config | None = None
 
-    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def launch(self, grid: Any, /, *arguments: Any, **keywords: Any) -> Any:
         values = self.by_name(arguments, keywords)
         key = (
             *[key_of(values.get(name)) for name in self.keys],
@@ -134,7 +134,8 @@ class Autotuner(_Wrapper):
     def _run(self, config: Config, grid: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         if not config.kwargs.keys().isdisjoint(keywords):
             raise TVMError(
-                f"{min(config.kwargs.keys() & keywords)} is chosen by autotune, so a launch cannot give it too."
+                f"{min(config.kwargs.keys() & keywords)} is chosen by autotune, so a launch cannot give it "
+                "too."
             )
         keywords = {**config.all_kwargs(), **keywords}
         if config.pre_hook is not None:
@@ -205,7 +206,7 @@ class Autotuner(_Wrapper):
 def autotune(
     configs: Sequence[Config], key: Sequence[str], *options: Any, **more: Any
 ) -> Callable[..., Autotuner]:
-    """Time each configuration at the first launch with new values of the parameters in `key`, and keep the best."""
+    """Time each configuration whenever the parameters in `key` have new values, and keep the best."""
     return lambda fn: Autotuner(fn, configs, key, *options, **more)
 
 

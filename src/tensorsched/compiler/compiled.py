@@ -127,7 +127,10 @@ class _Texts(Mapping[str, str]):
 
 
 class CompiledKernel:
-    """What a launch returns. `asm` has its block statements ("tir"), their loops ("lowered") and its source."""
+    """What a launch returns.
+
+    `asm` has its block statements ("tir"), their loops ("lowered") and its source.
+    """
 
     n_spills = 0
 
@@ -139,12 +142,13 @@ class CompiledKernel:
         self.call = self.module.entry_func
         self.written = {data.name.partition(".")[0] for data in written_memory(lowered.body)} & kinds.keys()
         texts: dict[str, Callable[[], str]] = {"tir": func.script, "lowered": lowered.script}
-        code = self.module.imported_modules[0] if target.is_gpu else self.module
+        code: Any = self.module.imported_modules[0] if target.is_gpu else self.module
         forms = {"llvm": {"llir": "ll", "asm": "asm"}, "cuda": {"cuda": "", "ptx": "ptx"}}
         for name, form in {"source": "", **forms.get(target.kind.name, {target.kind.name: ""})}.items():
             texts[name] = functools.partial(code.get_source, form)
         self.asm = _Texts(texts)
-        self.n_regs, shared = code.resources() if target.kind.name == "cuda" else (1, 1)
+        resources: tuple[int, int] = code.resources() if target.kind.name == "cuda" else (1, 1)
+        self.n_regs, shared = resources
         self.metadata = SimpleNamespace(name=self.name, target=target, shared=shared, **options._asdict())
 
     @property
@@ -171,7 +175,8 @@ class CompiledKernel:
                     self.kinds[name], survey.kind(name, value, _annotation_for(self.kinds[name]))
                 ):
                     raise TVMError(
-                        f"This {self.name} was not compiled for such a value of {name}. Launch the jit function."
+                        f"This {self.name} was not compiled for such a value of {name}. Launch the jit "
+                        "function."
                     )
             self.call(*survey.leaves, *grid_of(grid, lambda: dict(zip(names, values, strict=True))))
 
@@ -189,7 +194,7 @@ def _annotation_for(kind: Any) -> Any:
 
 
 class ASTSource:
-    """A jit function with the types of its parameters, such as "*fp32" or "i32", and the values of its constants.
+    """A jit function, with the types of its parameters, such as "*fp32", and the values of its constants.
 
     `attrs` marks those that 16 divides, as in `{(0,): [["tt.divisibility", 16]]}`.
     """

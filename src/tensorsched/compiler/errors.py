@@ -49,7 +49,10 @@ class OutOfResources(TVMError):
 
 
 def compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Mark an entry to the compiler. Its errors and their causes keep the frames of the user and of a builtin."""
+    """Mark an entry to the compiler.
+
+    Its errors and their causes keep the frames of the user and of a builtin.
+    """
 
     @functools.wraps(function)
     def entry(*arguments: Any, **keywords: Any) -> Any:

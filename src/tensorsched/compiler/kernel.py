@@ -63,7 +63,7 @@ class JITFunction(KernelInterface):
             raise TVMError(f"@jit decorates a function, not {fn!r}. Put it below any other decorator.")
         if unknown := described.keys() - {"version", "repr", "launch_metadata"}:
             raise TVMError(f"@jit has no option {min(unknown)}.")
-        functools.update_wrapper(self, fn)  # type: ignore[arg-type]
+        functools.update_wrapper(self, fn)
         self.fn, self.source, self.target, self.debug = fn, Source(fn), target, debug
         self.interpret = interpret or any(os.environ.get(name) == "1" for name in _INTERPRET)
         self.arg_names = list(self.source.signature.parameters)
@@ -85,9 +85,10 @@ class JITFunction(KernelInterface):
 
     @functools.cached_property
     def launch(self) -> Callable[..., Any]:  # type: ignore[override]
-        if self._tensor_kernel is not None:
+        if self.tensor_kernel is not None:
             raise TVMError(
-                f"{self.fn.__name__} takes typed tensors, so it has no grid. Call it as {self.fn.__name__}(...)."
+                f"{self.fn.__name__} takes typed tensors, so it has no grid. Call it as "
+                f"{self.fn.__name__}(...)."
             )
         if any(
             each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -99,7 +100,7 @@ class JITFunction(KernelInterface):
         return launcher.make_launcher(self.fn, self.constants, self._known, self._first_launch)
 
     @functools.cached_property
-    def _tensor_kernel(self) -> Any:
+    def tensor_kernel(self) -> Any:
         if not any(isinstance(annotation, Tensor) for annotation in self.source.annotations.values()):
             return None
         from tensorsched.compiler.tensor_kernel import TensorKernel  # It brings in the auto-scheduler.
@@ -109,8 +110,8 @@ class JITFunction(KernelInterface):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """Inside a kernel, the call is compiled in place. Outside one, it runs a typed tensor kernel."""
         active = builder.active.get()
-        if active is None and self._tensor_kernel is not None:
-            return self._tensor_kernel(*arguments, **keywords)
+        if active is None and self.tensor_kernel is not None:
+            return self.tensor_kernel(*arguments, **keywords)
         if active is None:
             raise TVMError(f"{self.fn.__name__} needs a grid. Launch it as {self.fn.__name__}[grid](...).")
         if not isinstance(active, builder.Builder):
@@ -143,7 +144,8 @@ class JITFunction(KernelInterface):
         if self.interpret:
             from tensorsched.compiler.interpreting import interpret
 
-            return extents and interpret(self.source, kinds, survey, extents)
+            interpret(self.source, kinds, survey, extents or (0, 0, 0))
+            return None
         variant = (*kinds.values(), repr(target), options)
         if variant not in self.compiled or not self.compiled[variant].is_current:
             self.compiled[variant] = CompiledKernel(self.source, kinds, target, options)
@@ -179,12 +181,18 @@ class JITFunction(KernelInterface):
 
 
 def jit(fn: Any = None, **options: Any) -> Any:
-    """Make a kernel of a function, which is compiled at its first launch. See `JITFunction` for the options."""
+    """Make a kernel of a function, which is compiled at its first launch.
+
+    See `JITFunction` for the options.
+    """
     return functools.partial(jit, **options) if fn is None else JITFunction(fn, **options)
 
 
 def must_use_result(advice: Any, more: str = "") -> Any:
-    """Make it an error to drop a jit function's result. Given text, it is a decorator that adds that advice."""
+    """Make it an error to drop a jit function's result.
+
+    Given text, it is a decorator that adds that advice.
+    """
     if isinstance(advice, str):
         return functools.partial(must_use_result, more=advice)
     advice.unused_result = more

@@ -36,15 +36,15 @@ def {name}(_ts_grid, /, {parameters}**_ts_options):
                     case (_ts_x, _ts_y, _ts_z) if _ts_x >= 0 <= _ts_y >= 0 <= _ts_z:
                         _ts_call({passed} _ts_x, _ts_y, _ts_z)
                         return _ts_kernel
-            except _ts_ArgumentError:
+            except (_ts_ArgumentError, _ts_TypeError):
                 pass
     return _ts_first(_ts_grid, {{{values}}}, _ts_options, _ts_key)
 """
 _CONSTANT_KEY = "{0} if {0}.__class__ is _ts_int else _ts_key_of({0}),"
 _VALUE_KEY = (
     "{0}.dtype if {0}.__class__ in _ts_arrays else "
-    f"(2 if {{0}} == 1 else not {{0}} % {ALIGNMENT}) if {{0}}.__class__ is _ts_int and -0x80000000 <= {{0}} <= 0x7FFFFFFF "
-    "else _ts_other({0}),"
+    f"(2 if {{0}} == 1 else not {{0}} % {ALIGNMENT}) "
+    "if {0}.__class__ is _ts_int and -0x80000000 <= {0} <= 0x7FFFFFFF else _ts_other({0}),"
 )
 ARRAY_TYPES: set[type] = set()  # Those that launches have met.
 
@@ -62,7 +62,10 @@ def _other(value: Any) -> Any:
 def make_launcher(
     function: Any, constants: Collection[str], known: dict[Any, Any], first: Callable[..., Any]
 ) -> Any:
-    """`known` has a call and a kernel for each key. `first(grid, values, options, key)` launches any other."""
+    """`known` has a call and a kernel for each key.
+
+    `first(grid, values, options, key)` launches any other.
+    """
     signature = inspect.signature(function, follow_wrapped=False)
     names = list(signature.parameters)
     is_keyword = [each.kind is each.KEYWORD_ONLY for each in signature.parameters.values()]

@@ -82,7 +82,8 @@ class TensorKernel:
                 kinds[name] = constant_kind(name, values[name])
         target = target_for(written, list(arrays.items()))
         if self.interpret:
-            return self._interpret(kinds, values, arrays)
+            self._interpret(kinds, values, arrays)
+            return None
         key = (*kinds.values(), repr(target))
         if key not in self.compiled:
             self.compiled[key] = self._compile(kinds, target)
@@ -96,8 +97,8 @@ class TensorKernel:
         for name, annotation in self.annotations.items():
             if isinstance(annotation, Tensor):
                 extents, dtype = kinds[name]
-                shape = [
-                    SizeVar(f"{name}.shape[{n}]") if x is DYNAMIC else convert(x)
+                shape: list[Any] = [
+                    convert(SizeVar(f"{name}.shape[{n}]") if x is DYNAMIC else x)
                     for n, x in enumerate(extents)
                 ]
                 parameters[name] = Tensor.of(Storage(name, shape, dtype), shape)
@@ -123,9 +124,8 @@ class TensorKernel:
         recorder = Recorder([extent for each in storages for extent in each.shape], OPERATIONS)
         self._run(recorder, parameters)
         buffers = {each: decl_buffer(each.shape, each.dtype, each.name) for each in storages}
-        listed = [
-            buffers[x.storage] if isinstance(x, Tensor) else x.expr for x in map(parameters.get, self.passed)
-        ]  # type: ignore[union-attr]
+        passed = [parameters[name] for name in self.passed]
+        listed = [buffers[each.storage] if isinstance(each, Tensor) else each.expr for each in passed]
         body = Lowering(recorder.loops[0], buffers, target).events(iter(recorder.loops[0].events))
         attributes = {"global_symbol": self.name, "is_lowered": True}
         return driver.build(PrimFunc(listed, body, attrs=attributes), target=target)

@@ -1,4 +1,6 @@
-"""Machine code on disk, by a hash of all that went into it. Any entry may be lost, and none is trusted blindly.
+"""Machine code on disk, by a hash of all that went into it.
+
+Any entry may be lost, and none is trusted blindly.
 
 An entry is the SHA-256 of its key and contents, then the contents. It appears whole, by a rename. Entries lie
 in folders that each get an equal share of the room, so that a write looks at few others.
@@ -53,7 +55,10 @@ def _make_room(folder: Path) -> None:
 
 
 def cached(make: Callable[[], bytes], *inputs: str | bytes) -> bytes:
-    """What `make` gave for these inputs before, or else gives now. A folder that cannot be used costs only time."""
+    """What `make` gave for these inputs before, or else gives now.
+
+    A folder that cannot be used costs only time.
+    """
     key = _digest(*(each.encode() if isinstance(each, str) else each for each in inputs))
     with contextlib.suppress(OSError):
         entry = (path := _path_of(key)).read_bytes()

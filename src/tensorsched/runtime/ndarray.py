@@ -115,9 +115,9 @@ class NDArray(dlpack.Holder):
         """Those of its span: a view of them on the CPU, and else a copy."""
         start, size = self.span
         if self.device.device_type == abi.CPU and size:
-            memory = (ctypes.c_byte * size).from_address(start)
+            memory = (ctypes.c_uint8 * size).from_address(start)
             vars(memory)["owner"] = self
-            view = np.frombuffer(memory, np.uint8)
+            view = np.asarray(memory)
             view.flags.writeable = not self._read_only
             return view
         copy = np.empty(size, np.uint8)

@@ -94,7 +94,7 @@ class CudaKernels(Kernels):
         return next(iter(_compile(self.code, self.code.arch if named else f"sm_{capability}").values()))
 
     def resources(self) -> tuple[int, int]:
-        """The registers of a thread and the shared bytes of a block, at most, or ones if nothing is compiled."""
+        """The most registers of a thread and shared bytes of a block, or ones if nothing is compiled."""
         image, text = next(iter(self.binaries.values()), b""), self.binaries.get("ptx", b"")
         registers = [int.from_bytes(count, "little") for count in _REGISTER_COUNT.findall(image)]
         static = sum(map(int, re.findall(rb"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", text)))

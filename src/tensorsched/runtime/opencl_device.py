@@ -46,10 +46,11 @@ def _can_compile(device: Any) -> bool:
 
 
 def _options_for(device: Any) -> list[str]:
-    """PoCL's optimiser gets some branches on a thread's number wrong, and so do its loops around barriers."""
+    """PoCL optimises some branches on a thread's number wrongly, and some loops around barriers."""
     if not _is_pocl(device):
         return []
-    # Its other way to run threads, continuation-based synchronization, is chosen only through the environment.
+    # Its other way to run threads, continuation-based synchronization, is chosen only through the
+    # environment.
     if int(device.driver_version.partition(".")[0]) >= 7:
         os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
     return ["-cl-opt-disable"]

@@ -55,7 +55,10 @@ def _on_cuda(call: Callable[[], Any], count: int) -> list[float]:
 
 
 def call_times(call: Callable[[], Any], warmup: float, duration: float, is_cuda: bool) -> list[float]:
-    """The times of calls that take about `duration` in all, in milliseconds. On CUDA each has a cold cache."""
+    """The times of calls that take about `duration` in all, in milliseconds.
+
+    On CUDA each has a cold cache.
+    """
     measure = _on_cuda if is_cuda else _on_clock
     estimate = max(min(measure(call, 3)), 0.1 if is_cuda else 1e-3)  # A flush takes that long.
     skipped = int(warmup / estimate)

@@ -135,7 +135,8 @@ class Barriers:
 
     def own_flow(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Flow:
         def place(access: Any) -> object:
-            # A bound on the variables of the index leaves it the same thread. Any other guard may pick another.
+            # A bound on the variables of the index leaves it the same thread. Any other guard may pick
+            # another.
             index = access.indices[0]
             picks = [
                 x

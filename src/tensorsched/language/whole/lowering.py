@@ -1,7 +1,7 @@
 """From a recorded kernel to one function. Each write is a TE graph, which `autoschedule` schedules.
 
-A loop whose iterations touch different parts of what they write is *lifted*: it becomes a leading axis of each
-graph inside it, and so runs in parallel. Any other stays a loop around them.
+A loop whose iterations touch different parts of what they write is *lifted*: it becomes a leading axis of
+each graph inside it, and so runs in parallel. Any other stays a loop around them.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tensorsched.language.whole.values import Storage
 from tensorsched.target import Target
 from tensorsched.te.dependencies import producers_first
 from tensorsched.te.lowering import lower_schedule
-from tensorsched.te.operation import PlaceholderOp
+from tensorsched.te.operation import ComputeOp, PlaceholderOp
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, PrimExpr, ProducerLoad, Var
 from tensorsched.tir.stmt import Allocate, BufferStore, For, ForKind, Stmt, guarded, same_items, sequence
@@ -127,7 +127,7 @@ class Lowering:
             return self._load(node.producer, node.indices) if type(node) is ProducerLoad else node
 
         for op in producers_first([recorded.op]):
-            if op.output(0) not in self.meanings:
+            if isinstance(op, ComputeOp) and op.output(0) not in self.meanings:
                 values = [rewrite_expr(each, load, touches_memory) for each in op.body]
                 loops = [loop for loop in self.lifted if any(loop.variable in x.variables for x in values)]
 

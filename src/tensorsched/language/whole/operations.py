@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -106,7 +105,7 @@ def _reduction(
     ) -> Tensor:
         dim, keep = axis if dim is None else dim, keepdim or keep_dims
         axes = range(input.ndim) if dim is None else axis_numbers(dim, input.ndim, name)
-        own, sums = input.dtype.ir, name in ("sum", "mean")
+        own, sums = input.storage.dtype, name in ("sum", "mean")
         result = reduce(
             _padded_with(input, axes, filler, _total_dtype(own) if sums else own), list(axes), keep
         )
@@ -168,6 +167,11 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return defined(joined, valid)
 
 
+def _static_assert(holds: Any, message: str = "") -> None:
+    if not holds:
+        raise refusal(message or "This static assertion does not hold.")
+
+
 def _hint(*shapes: Any, **options: Any) -> None:
     """The tiles of another processor. They are checked, and `autoschedule` chooses for this one."""
     recorder()
@@ -188,13 +192,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         "argmin": _reduction("argmin", topi.argmin, extreme(1)),
     },
     "zeros_like": lambda x: zeros(x.shape, x.dtype),
-    "static_assert": lambda holds, message="": operator.truth(holds) or _fail(message),
+    "static_assert": _static_assert,
     **regions.OPERATIONS,
 }
 div, neg, pow, reciprocal, relu, tanh = map(
     OPERATIONS.get, ("div", "neg", "pow", "reciprocal", "relu", "tanh")
 )
-
-
-def _fail(message: str) -> None:
-    raise refusal(message or "This static assertion does not hold.")

@@ -73,7 +73,8 @@ class Recorder:
     def number(self, expr: PrimExpr) -> Any:
         if (value := getattr(self.simplified(expr), "value", None)) is None or isinstance(value, PrimExpr):
             raise refusal(
-                f"`{expr}` is known only at the call, so Python cannot branch or count on it. Use tl.loop for a "
+                f"`{expr}` is known only at the call, so Python cannot branch or count on it. Use tl.loop "
+                "for a "
                 "loop, tl.minimum or tl.maximum for a bound, and tl.where for a choice."
             )
         return value
@@ -104,7 +105,10 @@ class Recorder:
         self.loops[-1].events.append(Access(region, value, True))
 
     def iterations(self, variable: Var, count: PrimExpr, index: Size, frame: FrameType) -> Iterator[Size]:
-        """The body runs once, for all iterations. So Python's own variables cannot carry anything through it."""
+        """The body runs once, for all iterations.
+
+        So Python's own variables cannot carry anything through it.
+        """
         facts = self.loops[-1].facts
         loop, before = (
             Loop(variable, count, facts.with_variable(variable, ZERO, facts.form(count))),
@@ -126,7 +130,8 @@ class Recorder:
             )
             if old is not value and value is not index and is_live and not is_stale:
                 raise refusal(
-                    f"`{name}` is given a new value in this tl.loop, which the next iteration would not see. For a "
+                    f"`{name}` is given a new value in this tl.loop, which the next iteration would not "
+                    "see. For a "
                     f"tensor write `{name}[:] = ...`, and work out a number from the loop's variable."
                 )
         self.ended.add(variable)

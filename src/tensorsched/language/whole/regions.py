@@ -20,6 +20,7 @@ from tensorsched.topi.utils import axis_number
 
 
 def _integers(values: Any, rank: int | None, what: str) -> list[PrimExpr]:
+    simplified = recorder().simplified
     is_list = isinstance(values, tuple | list) and rank in (None, len(values))
     if not is_list or not all(
         isinstance(x, int | np.integer | Size) and as_expr(x).dtype.is_integer for x in values
@@ -27,7 +28,7 @@ def _integers(values: Any, rank: int | None, what: str) -> list[PrimExpr]:
         raise refusal(
             f"{what} must be a list of {'' if rank is None else f'{rank} '}integers, not {values!r}."
         )
-    return [recorder().simplified(as_expr(each)) for each in values]
+    return [simplified(as_expr(each)) for each in values]
 
 
 def static_shape(shape: Any, user: str) -> list[int]:
@@ -48,8 +49,10 @@ def _checked(value: Any, user: str) -> Tensor:
 def _require_static(x: Tensor) -> None:
     if any(isinstance(extent, Size) for extent in x.shape):
         raise refusal(
-            f"Dynamic shape tensors are not allowed as operation operands, and {x.storage.name} has a DYNAMIC "
-            "extent. Make it STATIC, or walk it with tl.loop, take each piece with tl.view and put the result in "
+            f"Dynamic shape tensors are not allowed as operation operands, and {x.storage.name} has a "
+            "DYNAMIC "
+            "extent. Make it STATIC, or walk it with tl.loop, take each piece with tl.view and put the "
+            "result in "
             "place with tl.assemble."
         )
 
@@ -150,12 +153,14 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
     sizes = list(map(as_size, extents))
     if not inplace and any(isinstance(each, Size) for each in (*sizes, *input.shape)):
         raise refusal(
-            "reshape() requires integer shape when using non-inplace reshape. Pass inplace=True, which copies "
+            "reshape() requires integer shape when using non-inplace reshape. Pass inplace=True, which "
+            "copies "
             "nothing, or reshape a tl.view of constant shape."
         )
     if inplace and input.origin is not None:
         raise refusal(
-            "Reshape(Inplace=true) is not supported for tensors derived from dynamic view. Leave out inplace, or "
+            "Reshape(Inplace=true) is not supported for tensors derived from dynamic view. Leave out "
+            "inplace, or "
             "reshape the whole tensor in place first and take the view of that."
         )
     volume = math.prod(own, start=as_expr(1))
@@ -207,7 +212,7 @@ def _box(x: Tensor, key: Any) -> tuple[list[Any], list[Any], list[Any]]:
     if given > x.ndim or any(isinstance(each, slice) and each.step not in (None, 1) for each in keys):
         raise refusal(f"This tensor takes up to {x.ndim} indices, each an integer or a slice with no step.")
     keys[at : at + 1] = [slice(None)] * (x.ndim - given)
-    offsets, extents, shape = [], [], []
+    offsets, extents, shape = list[Any](), list[Any](), list[Any]()
     for each in keys:
         if each is None:
             shape.append(1)
@@ -257,7 +262,7 @@ def _as_array(x: Tensor, dtype: Any = None, copy: Any = None) -> np.ndarray:
     )
 
 
-OPERATIONS = {
+OPERATIONS: dict[str, Any] = {
     **{each.__name__: each for each in (view, reshape, permute, transpose, trans, expand_dims)},
     **{"unsqueeze": expand_dims, "__getitem__": _get, "__setitem__": _set, "__array__": _as_array},
 }

@@ -90,7 +90,8 @@ class Storage:
 class Tensor(_Operand):
     """A parameter's annotation, as in `Tensor([DYNAMIC, STATIC, 64], float32)`, and the value that it has.
 
-    `...` makes the remaining extents STATIC, and `[]` all of them. Inside a kernel it makes a tensor of zeros.
+    `...` makes the remaining extents STATIC, and `[]` all of them. Inside a kernel it makes a tensor of
+    zeros.
     """
 
     def __init__(self, shape: Sequence[Any] = (), dtype: Any = None, name: str = "tensor") -> None:

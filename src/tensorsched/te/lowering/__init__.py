@@ -24,7 +24,6 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.expr import EQ, TRUE, Var
 from tensorsched.tir.function import PrimFunc
-from tensorsched.tir.operators import is_const
 from tensorsched.tir.stmt import AssertStmt, IfThenElse
 
 
@@ -57,11 +56,6 @@ def _size_requirements(graph: Graph, buffers: Mapping[Tensor, Buffer]) -> Iterat
         if buffer.dtype is not tensor.dtype or len(buffer.shape) != len(shape):
             raise TVMError(
                 f"{tensor.name} is {tensor.dtype}{list(shape)}, so it cannot be bound to `{buffer}`."
-            )
-        if not (isinstance(buffer.elem_offset, Var) or is_const(buffer.elem_offset, 0)):
-            raise TVMError(
-                f"{tensor.name} cannot be bound to a buffer whose elem_offset is {buffer.elem_offset}: it "
-                "would reach outside the array. Pass a slice of the array instead."
             )
         for ours, theirs in zip(shape, buffer.shape, strict=True):
             if ours is not theirs and not buffer.buffer_type:

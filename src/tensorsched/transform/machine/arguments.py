@@ -158,8 +158,14 @@ def bind_arguments(func: PrimFunc, unit: Unit, language: str) -> None:
             continue
         slots.of.setdefault(buffer.data, position)
         unit.arrays.setdefault(buffer.data, position)
-        if isinstance(buffer.elem_offset, Var):
+        if isinstance(buffer.elem_offset, Var) and buffer.elem_offset not in set(func.params):
             values[buffer.elem_offset] = operators.const(0, buffer.elem_offset.dtype)
+        elif not operators.is_const(buffer.elem_offset, 0):
+            raise TVMError(
+                f"The argument {buffer.name} cannot have the elem_offset {buffer.elem_offset}: it would "
+                "reach "
+                "outside the array. Pass a slice of the array instead."
+            )
         is_output = buffer.data in written or parameter in written
         described.append(
             (abi.PointerParameter if func.attrs.get("takes_pointers") else abi.ArrayParameter)(

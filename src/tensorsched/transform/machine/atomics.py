@@ -10,7 +10,7 @@ from tensorsched.tir.blocks import updated
 from tensorsched.tir.dtype import BOOL, DataType
 from tensorsched.tir.expr import TRUE, Call, PrimExpr, Var, is_call
 from tensorsched.tir.operators import reinterpret
-from tensorsched.tir.stmt import BufferStore, IfThenElse, LetStmt, Stmt, While, sequence
+from tensorsched.tir.stmt import IfThenElse, LetStmt, Stmt, While, sequence
 from tensorsched.tir.walk import rewrite
 from tensorsched.transform.machine.rewriting import integer_like, on_stack, temporary
 from tensorsched.transform.machine.unit import Function, Unit
@@ -48,10 +48,10 @@ class _Atomic:
         seen, is_lost = temporary("seen", self.bits), temporary("is_lost", BOOL)
         expected, found = Var("expected", self.bits), Var("found", self.bits)
         swap = self.call("cas", self.bits, expected, update(reinterpret(self.dtype, expected)))
-        outcome = sequence([BufferStore(seen, found, [0]), BufferStore(is_lost, found != expected, [0])])
+        outcome = sequence([seen.vstore(0, found), is_lost.vstore(0, found != expected)])
         steps = [
-            BufferStore(seen, self.call("load", self.bits), [0]),
-            BufferStore(is_lost, TRUE, [0]),
+            seen.vstore(0, self.call("load", self.bits)),
+            is_lost.vstore(0, TRUE),
             While(is_lost[0], LetStmt(expected, seen[0], LetStmt(found, swap, outcome))),
             self.finish(seen[0]),
         ]

@@ -1,4 +1,4 @@
-"""On a CPU the grid is a parallel loop, a tile is a small array, and a block statement is a nest of vectors."""
+"""On a CPU the grid is a parallel loop, a tile a small array, and a block statement a nest of vectors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Reductions and scans on a GPU. Each goes through the digits of its axis: registers, lanes, and other threads."""
+"""Reductions and scans on a GPU.
+
+Each goes through the digits of its axis: registers, lanes, and other threads.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ def _chosen(condition: PrimExpr, a: Sequence[PrimExpr], b: Sequence[PrimExpr]) -
 
 
 class Folding:
-    """`totals` combines the elements that differ only in the digits that are done. A scan has `targets` too."""
+    """`totals` combines the elements that differ only in the digits that are done.
+
+    A scan has `targets` too.
+    """
 
     def __init__(self, block: Any, thread: Var, layout: Layout, has_shuffles: bool) -> None:
         self.block, self.combiner, self.thread, self.has_shuffles = (

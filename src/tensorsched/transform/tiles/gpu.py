@@ -29,6 +29,7 @@ from tensorsched.tir.stmt import Allocate, AttrStmt, Evaluate, ForKind, Stmt, gu
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import map_children, redirect, statements, substitute_stmt
 from tensorsched.transform.barriers import UNIFORM
+from tensorsched.transform.flatten import flat_index
 from tensorsched.transform.tiles.divisions import hoist_divisions
 from tensorsched.transform.tiles.folds import Folding
 from tensorsched.transform.tiles.fusion import has_effect
@@ -116,7 +117,7 @@ class _Lowering:
         )
 
     def gemm(self, block: Gemm) -> Stmt:
-        """At each depth a thread loads a column and a row from shared memory, and adds their outer product."""
+        """At each depth a thread loads a column and a row, and adds their outer product."""
         layout, dtype, axes = self.plan.layouts[block], block.target.dtype, statement_bits(block)
         bits, depth = register_bits(block.shape, layout), list(axes.values())[-1]
         unrolled = min(max(log2(_UNROLLED_PRODUCTS) - len(bits), 2), len(depth))
@@ -138,12 +139,8 @@ class _Lowering:
 
     def allocate(self, tile: Buffer, body: Stmt) -> Stmt:
         if (shared := self.plan.shared.get(tile)) is not None:
-            size = max(
-                (step * extent for step, extent in zip(shared.element_strides(), shared.shape, strict=True)),
-                key=int,
-                default=1,
-            )
-            body = Allocate(shared.data, shared.dtype, [const(size)], TRUE, body)
+            last = flat_index(shared, [extent - 1 for extent in shared.shape])
+            body = Allocate(shared.data, shared.dtype, [last + 1], TRUE, body)
         return allocated(self.registers[tile], body)
 
     def visit(self, stmt: Any) -> Task[Stmt]:
@@ -163,7 +160,7 @@ class _Lowering:
         )
 
     def scalar(self, expr: PrimExpr) -> PrimExpr:
-        def move(access: Any) -> BufferLoad:
+        def move(access: Any) -> Any:
             tile = access.buffer
             return (
                 BufferLoad(self.plan.shared[tile], access.indices)

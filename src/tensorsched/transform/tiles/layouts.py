@@ -1,8 +1,9 @@
 """Which thread of a GPU holds which element of a tile.
 
-Extents are powers of two, so an element's row-major position is a set of bits. A layout gives, for each bit of
-the thread's number, the bit of the position that it supplies, or None if those threads hold copies. The other
-bits number a thread's registers. A statement has a layout too, and reads a tile from registers if they agree.
+Extents are powers of two, so an element's row-major position is a set of bits. A layout gives, for each bit
+of the thread's number, the bit of the position that it supplies, or None if those threads hold copies. The
+other bits number a thread's registers. A statement has a layout too, and reads a tile from registers if they
+agree.
 """
 
 from __future__ import annotations
@@ -108,7 +109,7 @@ def for_product(shape: Shape, thread_bits: int) -> Layout:
 
 
 class Cursor:
-    """The element that a thread is at: its number gives some bits, and a loop for each group gives the rest."""
+    """The element that a thread is at. Its number gives some bits, and a loop for each group the rest."""
 
     def __init__(self, thread: Var, layout: Layout, *groups: Sequence[int]) -> None:
         self.thread, self.layout, self.groups = thread, layout, groups

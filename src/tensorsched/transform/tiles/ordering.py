@@ -1,4 +1,4 @@
-"""Keep a program's accesses to memory in order on a GPU, where other threads than the first make the second."""
+"""Keep a program's accesses to memory in order on a GPU, where different threads make them."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def order_accesses(body: Stmt) -> Stmt:
             return block
         scope = next(stmt.value.args[1] for stmt in statements(block) if atomic_place(stmt))  # type: ignore[attr-defined]
         fence, barrier = Evaluate(Call(VOID, "tir.fence", [scope])), Evaluate(storage_sync())
-        # An operation whose result is dropped learns nothing, and a tile that is the only output tells nothing.
+        # An operation whose result is dropped learns nothing, and a tile that is the only output tells
+        # nothing.
         is_read = any(map(is_tile, writes(block)))
         releases = block.order != "acquire" and (is_read or write_count > 1 or not block.shape)
         acquires = block.order != "release" and is_read

@@ -131,8 +131,11 @@ class Plan:
         if type(block) is Gemm or axis is None or volume <= 1 << self.thread_bits:
             return type(block) is not Gemm
         # The cache joins up a thread's own neighbours, which for a large tile beats giving it shared memory.
-        run = log2(8 if volume * size > _LARGE_BYTES else width)
-        bits = bits_of(block.shape)[axis][: log2(SECTOR // size)]
+        is_large = volume * size > _LARGE_BYTES
+        run, bits = (
+            log2(8 if is_large else width),
+            bits_of(block.shape)[axis][: log2(SECTOR // size) + is_large],
+        )
         return all(bit in layout[:LANE_BITS] or (bit not in layout and n < run) for n, bit in enumerate(bits))
 
     def _spread(self, seed: Block, layout: Layout) -> None:

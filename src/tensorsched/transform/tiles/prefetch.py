@@ -5,12 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from tensorsched.tir.blocks import Bind, Gemm, Map, fill, new_tile, writes
+from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.expr import BufferLoad, PrimExpr, Var
 from tensorsched.tir.stmt import For, Stmt, guarded, sequence, stmt_list
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import redirect, rewrite, substitute_stmt
 from tensorsched.transform.tiles.fusion import defined, has_effect, steps, used
 from tensorsched.transform.tiles.vectors import memory_accesses
+
+
+def _filling(load: Stmt, old: Buffer, new: BufferLoad) -> Stmt:
+    return redirect(load, lambda access: new if access.buffer is old else None)
 
 
 def _pipelined(loop: For) -> Stmt:
@@ -29,9 +34,7 @@ def _pipelined(loop: For) -> Stmt:
             continue
         store = next(writes(load))
         ahead = new_tile(part.shape, store.buffer.dtype, f"{store.buffer.name}.next")
-        loads.append(
-            redirect(load, lambda access, old=store.buffer, new=ahead: new if access.buffer is old else None)
-        )  # type: ignore[misc]
+        loads.append(_filling(load, store.buffer, ahead))
         copies.append(fill(BufferLoad(store.buffer, store.indices), ahead))
 
     def at(step: PrimExpr) -> Stmt:

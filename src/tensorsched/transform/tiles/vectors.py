@@ -113,7 +113,7 @@ def as_vector(body: Stmt, lane: Var, width: int, edge_kind: ForKind = ForKind.VE
 
 
 def contiguous_axis(block: Block, most_lanes: int) -> tuple[Var | None, int]:
-    """The axis along which `block` runs through memory, and how many elements are aligned and masked as one."""
+    """The axis along which `block` runs through memory, and how many elements can move as one."""
     for axis, extent in reversed(extents_of(block.shape).items()) if memory_accesses(block) else ():
         width, lane = min(extent, most_lanes), Var("lane")
         if width > 1:
