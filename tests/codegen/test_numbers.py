@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorsched import tir
+import tensorsched as ts
+from tensorsched import te, tir
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -211,4 +212,4 @@ def test_float8_rounds_as_ml_dtypes_does(target, dtype):
     ]
     ts.build(ts.autoschedule([narrow, wide], target), [X, narrow, wide], target)(*arrays)
     np.testing.assert_array_equal(arrays[2].numpy(), x.astype(getattr(ml_dtypes, dtype)).astype("float32"))
-    np.testing.assert_array_equal(ts.testing.reference([wide], {X: x})[0], arrays[2].numpy())
+    np.testing.assert_array_equal(ts.testing.reference([X, wide], x)[0], arrays[2].numpy())
