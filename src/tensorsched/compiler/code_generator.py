@@ -29,13 +29,15 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow},
     **{ast.MatMult: operator.matmul, ast.LShift: operator.lshift, ast.RShift: operator.rshift},
     **{ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor},
-    **{ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: syntax.negated},
     **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
     **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not},
     **{ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b},
 }
+_OPERATORS |= {ast.USub: operator.neg, ast.UAdd: operator.pos}
+_OPERATORS |= {ast.Invert: operator.invert, ast.Not: syntax.negated}
 _PYTHON = (
-    "abs all any bool enumerate float getattr hasattr int isinstance len list reversed str sum tuple zip"
+    "abs all any bool divmod enumerate float getattr hasattr int isinstance len list pow reversed round "
+    "sorted str sum tuple zip"
 )
 _BUILTINS = {name: getattr(builtins, name) for name in _PYTHON.split()}
 _BUILTINS |= {**syntax.REPLACED, "print": debugging.device_print}
@@ -48,6 +50,14 @@ _ADVICE = {
 class Returned(NamedTuple):
     value: Any
     node: ast.stmt | None
+
+
+class Turn(ast.stmt):
+    """Starts a copy of the body of an unrolled loop."""
+
+    def __init__(self, loop: ast.For, value: Any) -> None:
+        self.target, self.value = loop.target, value
+        ast.copy_location(self, loop)
 
 
 class Tracing:
@@ -77,12 +87,23 @@ def _returns(nodes: Iterable[ast.AST]) -> list[ast.Return]:
     return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Return)]
 
 
+def _matched(targets: Sequence[ast.expr], value: Any) -> Iterable[tuple[ast.expr, Any]]:
+    """Each target of an unpacking, with its part of `value`."""
+    names, items = list(targets), list(value)
+    for position, target in enumerate(targets):
+        end = position + len(items) - len(targets) + 1
+        if isinstance(target, ast.Starred) and end >= position:
+            names[position], items[position:end] = target.value, [items[position:end]]
+    if len(items) != len(names):
+        raise ValueError(f"There are {len(items)} values for these {len(names)} names.")
+    return zip(names, items, strict=True)
+
+
 class _Function:
     def __init__(self, tracing: Tracing, builder: Builder, source: Source, variables: flow.Variables) -> None:
         self.tracing, self.builder, self.source, self.variables = tracing, builder, source, variables
-        self.general: dict[
-            ast.AST, set[int]
-        ] = {}  # What each loop has learnt, for when it is compiled again.
+        # What each loop has learnt, for when it is compiled again.
+        self.general: dict[ast.AST, set[int]] = {}
 
     def visit(self, node: Any, *more: Any) -> Any:
         visitor = getattr(self, f"visit_{type(node).__name__}", None)
@@ -102,7 +123,7 @@ class _Function:
         """What the statements return, if they do."""
         for position, node in enumerate(body):
             self.builder.span, self.builder.name = Span(self.source.file, node.lineno), "value"
-            if isinstance(node, ast.If) and _returns([node]):
+            if isinstance(node, ast.If | ast.For) and _returns([node]):
                 # What follows belongs to whichever side has not returned.
                 return self.visit(node, body[position + 1 :], body is self.source.tree.body or self.is_last)
             if returned := self.visit(node):
@@ -111,14 +132,18 @@ class _Function:
 
     is_last = False  # Whether the function ends with the statements that are being compiled.
 
+    def inner_block(self, body: Sequence[ast.stmt], is_last: bool) -> Returned | None:
+        outer, self.is_last = self.is_last, is_last
+        returned = self.block(body)
+        self.is_last = outer
+        return returned
+
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.builder.name = target.id
             self.variables[target.id] = syntax.assigned(value)
         elif isinstance(target, ast.Tuple | ast.List):
-            if len(values := list(value)) != len(target.elts):
-                raise ValueError(f"There are {len(values)} values for these {len(target.elts)} names.")
-            for each, item in zip(target.elts, values, strict=True):
+            for each, item in _matched(target.elts, value):
                 self.assign(each, item)
         else:
             message = (
@@ -188,10 +213,7 @@ class _Function:
 
     def visit_If(self, node: ast.If, rest: Sequence[ast.stmt] = (), is_last: bool = False) -> Returned | None:
         def side(body: Sequence[ast.stmt]) -> Returned | None:
-            outer, self.is_last = self.is_last, is_last
-            returned = self.block([*body, *rest])
-            self.is_last = outer
-            return returned
+            return self.inner_block([*body, *rest], is_last)
 
         condition = self.condition(node.test)
         if isinstance(condition, bool):
@@ -228,12 +250,6 @@ class _Function:
         branch.finish()
         return value
 
-    def loop_body(self, node: Any) -> Returned | None:
-        outer, self.is_last = self.is_last, False
-        returned = self.block(node.body)
-        self.is_last = outer
-        return returned
-
     def in_kernel(self, node: Any, compile_loop: Callable[..., flow.Variables], *own: str) -> None:
         """`compile_loop(loop, enter, run_body)` gives the variables that the body assigns, as they end up."""
         before = self.variables
@@ -245,7 +261,7 @@ class _Function:
             self.variables = {**before, **values}
 
         def run_body() -> flow.Variables:
-            if returned := self.loop_body(node):
+            if returned := self.inner_block(node.body, False):
                 raise UnsupportedLanguageConstruct(
                     self.source, returned.node, "A kernel cannot return from inside a loop."
                 )
@@ -256,13 +272,12 @@ class _Function:
         for name in own:
             self.variables.pop(name, None)
 
-    def visit_For(self, node: ast.For) -> Returned | None:
-        values = self.visit(node.iter)
+    def visit_For(
+        self, node: ast.For, rest: Sequence[ast.stmt] = (), is_last: bool = False
+    ) -> Returned | None:
+        values, unrolled = self.visit(node.iter), []
         if not isinstance(values, syntax.range):
-            for value in values:
-                self.bind_constant(node.target, value)
-                if returned := self.loop_body(node):
-                    return returned
+            unrolled = [each for value in values for each in (Turn(node, value), *node.body)]
         elif isinstance(node.target, ast.Name):
             name = node.target.id
             self.in_kernel(
@@ -270,13 +285,16 @@ class _Function:
             )
         else:
             raise TypeError("A loop over a range has one variable.")
-        return self.block(node.orelse)
+        return self.inner_block([*unrolled, *node.orelse, *rest], is_last)
+
+    def visit_Turn(self, node: Turn) -> None:
+        self.bind_constant(node.target, node.value)
 
     def bind_constant(self, target: Any, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.variables[target.id] = value
         else:
-            for each, item in zip(target.elts, value, strict=True):
+            for each, item in _matched(target.elts, value):
                 self.bind_constant(each, item)
 
     def visit_While(self, node: ast.While) -> Returned | None:
@@ -303,7 +321,7 @@ class _Function:
         if name in scope:
             if not isinstance(scope[name], ModuleType):
                 self.tracing.globals[id(scope), name] = (scope, name, scope[name])
-            return _readable(name, scope[name])
+            return unwrapped(scope[name]) if source.declares_constant(name) else _readable(name, scope[name])
         if name not in _BUILTINS:
             raise NameError(f"`{name}` is not defined.")
         return _BUILTINS[name]
@@ -321,7 +339,8 @@ class _Function:
     def visit_ListComp(self, node: ast.ListComp, level: int = 0) -> Any:
         if level == len(node.generators):
             return [self.visit(node.elt)]
-        clause, outer, found = node.generators[level], self.variables, []
+        clause, outer = node.generators[level], self.variables
+        found: list[Any] = []
         values = self.visit(clause.iter)
         for value in values.unrolled() if isinstance(values, syntax.range) else values:
             self.variables = dict(outer)
@@ -361,7 +380,8 @@ class _Function:
         return syntax.connected(isinstance(node.op, ast.And), *operands)
 
     def visit_Call(self, node: ast.Call, is_dropped: bool = False) -> Any:
-        function, arguments, keywords = self.visit(node.func), self.items(node.args), {}
+        function, arguments = self.visit(node.func), self.items(node.args)
+        keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
             keywords.update({keyword.arg: value} if keyword.arg else value)

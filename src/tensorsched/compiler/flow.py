@@ -22,7 +22,8 @@ from tensorsched.tir.stmt import Evaluate, For, ForKind, IfThenElse, Stmt, While
 from tensorsched.tir.walk import bound_variable, statements, substitute_stmt
 
 Variables = dict[str, Any]
-Enter, RunBody = Callable[[Variables], None], Callable[[], Variables]
+Enter = Callable[[Variables], None]
+RunBody = Callable[[], Variables]
 _AROUND_LOOP = "{} before this loop and {} after its body"
 
 
@@ -37,7 +38,7 @@ def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     parts = [_items(each) for each in (first, *others)]
     if len({None if each is None else len(each) for each in parts}) > 1 or parts[0] is None:
         return function(first, *others)
-    mapped = [map_leaves(function, *leaves) for leaves in zip(*parts, strict=True)]  # type: ignore[misc]
+    mapped = [map_leaves(function, *leaves) for leaves in zip(*parts, strict=True)]
     return type(first)(mapped) if type(first) in (tuple, list) else type(first)(*mapped)
 
 
@@ -90,11 +91,10 @@ class Branch:
             x, y = _alike(what, a, b, "{} in one branch and {} in the other")
             if not x.dtype.is_ptr():
                 return tensor(self._choose(x.expr, y.expr, x.shape), x.shape, x.dtype)
-            shared, unit, *rests = addresses.factored(x.expr, y.expr)
-            is_scalar = ANY_AXIS.isdisjoint(rests[0].variables | rests[1].variables)
-            return tensor(
-                shared + self._choose(*rests, () if is_scalar else x.shape) * unit, x.shape, x.dtype
-            )
+            shared, unit, one, other = addresses.factored(x.expr, y.expr)
+            is_scalar = ANY_AXIS.isdisjoint(one.variables | other.variables)
+            chosen = self._choose(one, other, () if is_scalar else x.shape)
+            return tensor(shared + chosen * unit, x.shape, x.dtype)
 
         return map_leaves(leaf, first, second)
 
@@ -118,7 +118,7 @@ class _Carried:
             builder.emit(fill(self.place, self.initial.expr))
         else:
             self.moved = Var(f"{name}.moved", INT64)
-            self.unit = dtype.element_ty.itemsize if dtype.is_ptr() else 1  # type: ignore[attr-defined]
+            self.unit = dtype.element_ty.itemsize if dtype.is_ptr() else 1
 
     def _moved_by(self, distance: PrimExpr) -> tensor:
         x = self.initial
@@ -209,7 +209,8 @@ class Loop:
         (start, body), builder = attempt, self.builder
         changing = _defined_in(body) | {each.moved for each in self.carried} | {steps and steps[0]}
         values: dict[Var, PrimExpr] = {}
-        head, updates, totals = [], [], {}
+        head: list[Stmt] = []
+        updates, totals = [], {}
         for each in self.carried:
             if each.moved is None:
                 continue
@@ -255,7 +256,8 @@ def counted_loop(loop: Loop, name: str, bounds: syntax.range, enter: Enter, run_
 
 
 def while_loop(loop: Loop, test: Callable[[], tensor], enter: Enter, run_body: RunBody) -> Variables:
-    builder, running, tested = loop.builder, new_tile((), BOOL, "running"), []
+    builder, running = loop.builder, new_tile((), BOOL, "running")
+    tested: list[Any] = []
 
     def run(values: Variables) -> Variables:
         enter(values)

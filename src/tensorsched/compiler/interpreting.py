@@ -61,8 +61,8 @@ class _Rewriter(ast.NodeTransformer):
                 return _helper("connected", ast.Constant(isinstance(operator, ast.And)), *operands)
             case ast.UnaryOp(ast.Not(), operand):
                 return _helper("negated", operand)
-            case ast.Attribute(owner, "value", ast.Load()):
-                return _helper("attribute", owner, ast.Constant("value"))
+            case ast.Attribute(owner, "value" | "to" as name, ast.Load()):
+                return _helper("attribute", owner, ast.Constant(name))
             case ast.Name(name, ast.Load()) if name in syntax.REPLACED and name not in self.shadowed:
                 return _helper(name)
             case ast.comprehension(_, ast.Call(ast.Attribute(_, "range") as function)):
@@ -73,6 +73,8 @@ class _Rewriter(ast.NodeTransformer):
 
 
 def _nesting(target: ast.expr) -> Any:
+    if isinstance(target, ast.Starred):
+        return ...
     return tuple(map(_nesting, target.elts)) if isinstance(target, ast.Tuple | ast.List) else None
 
 
@@ -80,6 +82,9 @@ def _unpacked(value: Any, nesting: Any) -> Any:
     if nesting is None:
         return syntax.assigned(value)
     items = list(value)
+    if ... in nesting:
+        star = nesting.index(...)
+        nesting = (*nesting[:star], *[None] * (len(items) - len(nesting) + 1), *nesting[star + 1 :])
     return list(map(_unpacked, items, nesting)) if len(items) == len(nesting) else items
 
 
@@ -94,7 +99,8 @@ def as_python(source: Source) -> FunctionType:
     shadowed = {*function.__globals__, *function.__code__.co_varnames, *source.cells}
     tree.body = list(map(_Rewriter(shadowed).visit, tree.body))
     module: Any = ast.parse(f"def outer({', '.join([_HELPER, *source.cells])}): pass")
-    module.body[0].body = [tree]
+    # A function that calls itself must find the jit function, not this `def`.
+    module.body[0].body = [tree] if tree.name in source.cells else [ast.Global([tree.name]), tree]
     code = compile(ast.fix_missing_locations(module), source.file, "exec")
     for name in ("outer", tree.name):
         code = next(each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == name)

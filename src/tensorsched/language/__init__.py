@@ -1,4 +1,4 @@
-"""The language of `@jit` kernels, which users import as `tl`. The names for whole tensors load on first use."""
+"""The language of `@jit` kernels, imported as `tl`. The names for whole tensors load on first use."""
 
 import builtins
 
@@ -100,6 +100,7 @@ from tensorsched.language.reductions import (
     cumprod,
     cumsum,
     histogram,
+    map_elementwise,
     max,
     min,
     reduce,
@@ -134,7 +135,7 @@ from tensorsched.language.shapes import (
     zeros_like,
 )
 from tensorsched.language.sorting import bitonic_merge, sort, topk
-from tensorsched.language.syntax import range, static_range
+from tensorsched.language.syntax import condition, range, static_range
 from tensorsched.language.windows import advance, make_block_ptr, make_tensor_descriptor, tensor_descriptor
 from tensorsched.paths import lazy_names
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorsched.arith.widen import as_offset
 from tensorsched.language import addresses, dtypes
+from tensorsched.language.constants import cdiv
 from tensorsched.language.core import (
     builtin,
     constant,
@@ -63,7 +64,7 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
     )
 
 
-tensor.to = cast  # type: ignore[attr-defined]
+tensor.to, tensor.cdiv = cast, cdiv  # type: ignore[attr-defined]
 
 
 def converted(value: Any, dtype: dtypes.dtype) -> Any:
@@ -170,6 +171,8 @@ def _shift(name: str, symbol: str, a: Any, b: Any) -> Any:
 
 
 def _compare(formula: Callable[..., PrimExpr], a: Any, b: Any) -> Any:
+    if b is None:
+        return NotImplemented  # So that `pointer != None` means `pointer is not None`.
     x, y = (cast(each, uint64) if each.dtype.is_ptr() else each for each in map(to_tensor, (a, b)))
     return elementwise(formula, int1, *promoted(x, y))
 
@@ -188,6 +191,10 @@ def _invert(x: Any) -> Any:
     return elementwise(operators.bitwise_not, x.dtype, x)
 
 
+def _refuse(symbol: str, advice: str, *operands: Any) -> None:
+    raise TypeError(f"`{symbol}` works only on constants. {advice}")
+
+
 def _define(name: str, function: Callable[..., Any], reflected: bool = True) -> None:
     setattr(tensor, f"__{name}__", builtin(lambda *operands: function(*operands)))
     if reflected:
@@ -203,6 +210,7 @@ for _name, _function in {
     "xor": functools.partial(_bitwise, operators.bitwise_xor, "^"),
     "lshift": functools.partial(_shift, "tir.shift_left", "<<"),
     "rshift": functools.partial(_shift, "tir.shift_right", ">>"),
+    "pow": functools.partial(_refuse, "**", "Multiply, or use libdevice.pow."),
 }.items():
     _define(_name, _function)
 for _name, _function in {

@@ -18,7 +18,7 @@ from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.dtype import HANDLE, DataType
 from tensorsched.tir.expr import Add, BufferLoad, Cast, Mul, PointerType, PrimExpr, Sub, Var
 from tensorsched.tir.operators import const, reinterpret
-from tensorsched.tir.stmt import LetStmt, Stmt
+from tensorsched.tir.stmt import BufferStore, LetStmt, Stmt
 from tensorsched.tir.traverse import post_order
 
 active: contextvars.ContextVar[Any] = contextvars.ContextVar("builder", default=None)
@@ -35,10 +35,12 @@ def activated(builder: Any) -> Iterator[None]:
 
 
 def _stays_lazy(scalar: PrimExpr) -> bool:
+    if scalar.reads:  # Left lazy, it would make each pointer that it moves get a name, which hides the array.
+        return False
     if not scalar.operands or addresses.array_at(scalar) is not None:
         return True
     is_linear = type(scalar) in (Add, Sub, Mul, Cast) and scalar.operands[0].dtype.is_integer
-    return not scalar.reads and (scalar.dtype.is_bool or (is_linear and scalar.dtype.is_integer))
+    return scalar.dtype.is_bool or (is_linear and scalar.dtype.is_integer)
 
 
 class Builder:
@@ -73,7 +75,7 @@ class Builder:
         """What to remember of a new value. A scalar that is no linear index gets a name."""
         if shape or _stays_lazy(value):
             return value
-        if any(is_tile(node) and node.indices for node in post_order(value)):
+        if any(is_tile(node) and node.operands for node in post_order(value)):
             value = self.keep(value, ())
         variable = Var(self.name, value.dtype)
         self.emit(Bind(variable, value))
@@ -102,10 +104,11 @@ class Builder:
             data = Var("pointer", PointerType(dtype))
             offset = form.partition(lambda _, coefficient: coefficient % dtype.bytes == 0)[0]
             origin = addresses.from_terms(form - offset)
-            if dtype.bytes == 1 or origin.reads or not origin.variables or origin.variables & ANY_AXIS:
-                return LetStmt(
-                    data, reinterpret(HANDLE, address), use(BufferLoad(self.view(data, dtype), [0]))
-                )
+            alone = use(BufferLoad(self.view(data, dtype), [0]))
+            is_shared = origin.variables and not origin.reads and ANY_AXIS.isdisjoint(origin.variables)
+            # `remove_unread` would drop a name that only a store uses.
+            if dtype.bytes == 1 or not is_shared or (type(alone) is BufferStore and not is_tile(alone)):
+                return LetStmt(data, reinterpret(HANDLE, address), alone)
             self.emit(Bind(data, reinterpret(HANDLE, origin)))
         return use(BufferLoad(self.view(data, dtype), [addresses.from_terms(offset.divided(dtype.bytes))]))
 

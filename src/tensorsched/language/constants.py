@@ -9,7 +9,7 @@ from typing import Any
 
 
 class constexpr:
-    """As an annotation, it makes a parameter or a variable a constant. Around a global, it lets kernels read it."""
+    """As an annotation, it makes a name a constant. Around a global, it lets kernels read it."""
 
     def __init__(self, value: Any) -> None:
         self.value = unwrapped(value)

@@ -34,6 +34,7 @@ def current() -> Builder:
 
 def builtin(function: Callable[..., Any]) -> Any:
     """Mark a function that kernels call. It sees constants as plain Python values."""
+    function.__qualname__ = function.__name__  # Python's own complaints about arguments use it.
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:

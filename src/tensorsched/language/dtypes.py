@@ -114,6 +114,10 @@ class block_type(NamedTuple):
     def scalar(self) -> dtype:
         return self.element_ty
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
     def is_block(self) -> bool:
         return True
 
@@ -130,9 +134,8 @@ def _named(name: str, codegen_name: str, in_ir: str | None, bits: int = 0) -> dt
 
 int1 = BY_NAME["u1"] = BY_NAME["uint1"] = _named("int1", "int1", "bool")
 int8, int16, int32, int64, uint8, uint16, uint32, uint64 = (
-    _named(*[f"{kind}{bits}"] * 3)
-    for kind in ("int", "uint")
-    for bits in (8, 16, 32, 64)  # type: ignore[arg-type]
+    _named(name, name, name)
+    for name in (f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 )
 float16, float32, float64 = (_named(f"fp{bits}", f"float{bits}", f"float{bits}") for bits in (16, 32, 64))
 bfloat16 = _named("bf16", "bfloat16", "bfloat16")
@@ -180,7 +183,7 @@ def _kind(each: dtype) -> int:
 
 
 def common_dtype(a: dtype, b: dtype, is_number: tuple[bool, bool] = (False, False)) -> dtype:
-    """A higher kind wins, then the wider, then unsigned or float16. A Python number counts only by its kind."""
+    """A higher kind wins, then the wider, then unsigned or float16. A Python number has only a kind."""
     if is_number[0] != is_number[1]:
         number, other = (a, b) if is_number[0] else (b, a)
         if _kind(number) <= _kind(other):

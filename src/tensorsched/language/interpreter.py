@@ -74,7 +74,7 @@ class Interpreter(Builder):
         self.regions = regions
         self.tiles: weakref.WeakKeyDictionary[Var, Array] = weakref.WeakKeyDictionary()
 
-    @property  # type: ignore[override]
+    @property
     def span(self) -> Any:
         return user_span()
 
@@ -135,9 +135,8 @@ class Interpreter(Builder):
         return pieces
 
     def _refusal(self, problem: str) -> TVMError:
-        return TVMError(
-            f"Program {tuple(map(int, self.program_ids))} went wrong. {problem}\n  at {self.span}"
-        )  # type: ignore[arg-type]
+        program = tuple(self.known(each, ()).item() for each in self.program_ids)
+        return TVMError(f"Program {program} went wrong. {problem}\n  at {self.span}")
 
     def _load(self, place: Any, addresses: Array) -> Array:
         if is_tile(place):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from tensorsched.language.arithmetic import cast, promoted
+from tensorsched.language.arithmetic import umulhi as umulhi
 from tensorsched.language.core import builtin, described, elementwise, method, to_tensor
 from tensorsched.language.dtypes import bfloat16, float32
 from tensorsched.tir import maths, operators
@@ -82,6 +84,14 @@ def maximum(x: Any, y: Any, propagate_nan: Any = PropagateNan.NONE) -> Any:
 @builtin
 def clamp(x: Any, min: Any, max: Any, propagate_nan: Any = PropagateNan.NONE) -> Any:
     return minimum(maximum(x, min, propagate_nan), max, propagate_nan)
+
+
+def __getattr__(name: str) -> Any:
+    """Kernels from before Triton 3 find the whole of libdevice here."""
+    libdevice = sys.modules.get("tensorsched.language.extra.libdevice")  # It imports this module.
+    if not getattr(found := getattr(libdevice, name, None), "is_for_kernels", False):
+        raise AttributeError(f"Neither tl.math nor libdevice has a function {name}.")
+    return found
 
 
 __all__ = [

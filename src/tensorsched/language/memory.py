@@ -34,7 +34,7 @@ class _Access:
         mask = to_tensor(True if mask is None else mask)
         if not mask.dtype.is_bool():
             raise TypeError(f"The mask of {name} must be a comparison, but it is {described(mask)}.")
-        self.dtype = pointer.dtype.element_ty  # type: ignore[attr-defined]
+        self.dtype = pointer.dtype.element_ty
         operands = [pointer, mask, *(converted(each, self.dtype) for each in values)]
         self.shape: Shape = common_shape(*(each.shape for each in operands))
         if name != "load" and pointer.shape and self.shape != pointer.shape:
@@ -55,7 +55,7 @@ class _Access:
         )
 
     def result(self, use: Callable[[BufferLoad, BufferLoad], Stmt], other: PrimExpr, order: str = "") -> Any:
-        """The tile that `use(its element, the element in memory)` fills, with `other` where the mask fails."""
+        """The tile that `use(its element, the element in memory)` fills, with `other` where masked out."""
         place = new_tile(self.shape, self.dtype.ir, current().name)
         self.emit(lambda element: use(place, element), store_to(place, other), order)
         return made(place, self.shape, self.dtype)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tensorsched.language import dtypes, math, shapes
 from tensorsched.language.arithmetic import cast, where
 from tensorsched.language.builder import Formula, activated
 from tensorsched.language.core import (
+    builtin,
     checked_axis,
     checked_shape,
+    common_shape,
     current,
     described,
     kept,
     made,
     method,
     positions,
+    spread,
     tensor,
     to_tensor,
 )
@@ -29,14 +33,37 @@ from tensorsched.tir.calls import address_of
 from tensorsched.tir.expr import BufferLoad, Call, Var
 from tensorsched.tir.reducer import as_tuple
 from tensorsched.tir.stmt import NOTHING, LetStmt, guarded
+from tensorsched.tir.traverse import substitute_expr
+
+
+def _as_formula() -> AbstractContextManager[None]:
+    outer = current()
+    formula = Formula(outer.program_ids, outer.grid)
+    formula.inline = outer.inline
+    return activated(formula)
+
+
+@builtin
+def map_elementwise(scalar_fn: Any, *args: Any, pack: int = 1) -> Any:
+    """Apply a function of scalars, which may branch, to each element."""
+    if pack != 1:
+        raise NotImplementedError("map_elementwise takes one element at a time. Leave out `pack`.")
+    inputs = list(map(to_tensor, args))
+    names, shape = [Var("element", x.dtype.ir) for x in inputs], common_shape(*(x.shape for x in inputs))
+    with _as_formula():
+        returned = scalar_fn(*(tensor(name, (), x.dtype) for name, x in zip(names, inputs, strict=True)))
+        results = list(map(to_tensor, as_tuple(returned)))
+    if any(each.shape for each in results):
+        raise TypeError("The function of map_elementwise must return scalars.")
+    elements = {name: spread(x, shape) for name, x in zip(names, inputs, strict=True)}
+    tiles = tuple(made(substitute_expr(each.expr, elements), shape, each.dtype) for each in results)
+    return tiles if isinstance(returned, tuple | list) else tiles[0]
 
 
 def _combiner(function: Callable[..., Any], inputs: Sequence[tensor], identity: Any = None) -> CommReducer:
-    outer, name = current(), getattr(function, "__name__", "combine")
+    name = getattr(function, "__name__", "combine")
     lhs, rhs = ([Var(f"{side}{n}", x.dtype.ir) for n, x in enumerate(inputs)] for side in "ab")
-    formula = Formula(outer.program_ids, outer.grid)
-    formula.inline = outer.inline
-    with activated(formula):
+    with _as_formula():
         arguments = [tensor(each, (), x.dtype) for each, x in zip((*lhs, *rhs), [*inputs] * 2, strict=True)]
         results = list(map(to_tensor, as_tuple(function(*arguments))))
         if len(results) != len(inputs) or any(each.shape for each in results):

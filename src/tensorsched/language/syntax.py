@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorsched.language import dtypes, math
 from tensorsched.language.arithmetic import cast, logical_and, logical_or, where
-from tensorsched.language.constants import unwrapped
+from tensorsched.language.constants import constexpr_function, unwrapped
 from tensorsched.language.core import constant, described, is_number, kept_if_costly, tensor, to_tensor
 
 
@@ -54,20 +54,24 @@ class range:
         return (constant(start + number * step, self.dtype) for number in builtins.range(int(self.count())))
 
 
+@constexpr_function
+def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    """The test of a `while`, with a hint."""
+    return arg1
+
+
 def assigned(value: Any) -> Any:
     """A variable that is not annotated as a constexpr holds a tensor, even if it is given a number."""
     value = unwrapped(value)
-    return (
-        kept_if_costly(value)
-        if isinstance(value, tensor)
-        else to_tensor(value)
-        if is_number(value)
-        else value
-    )
+    if isinstance(value, tensor):
+        return kept_if_costly(value)
+    return to_tensor(value) if is_number(value) else value
 
 
 def attribute(owner: Any, name: str) -> Any:
     """Constants are plain Python values, where Triton keeps them in a `constexpr` that has a `value`."""
+    if name == "to" and is_number(owner):
+        owner = to_tensor(owner)
     return owner if name == "value" and not hasattr(owner, name) else getattr(owner, name)
 
 

@@ -43,15 +43,20 @@ class Window:
             )
         return values
 
-    def elements(self, offsets: Any, bounded: Sequence[int], padding: str) -> tuple[Any, Any, Any]:
-        """The pointers of the window at `offsets`, which of them are inside along `bounded`, and the padding."""
+    def elements(
+        self, offsets: Any, bounded: Sequence[int], padding: str, rows: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """The pointers of the window at `offsets`, their mask along `bounded`, and the padding.
+
+        `rows` is a tile of indices that stands in for those of the first axis.
+        """
         if padding not in ("", "zero", "nan") or (
             padding == "nan" and not self.base.dtype.element_ty.is_floating()
         ):
             raise ValueError(f"The padding is 'zero', or 'nan' for floats, not {padding!r}.")
         pointer, mask = self.base, to_tensor(True)
         for axis, start in enumerate(self.checked("offsets", offsets)):
-            index = start + positions(self.block_shape, axis)
+            index = start + positions(self.block_shape, axis) if axis or rows is None else rows
             pointer += cast(index, dtypes.int64) * self.strides[axis]
             if axis in bounded:
                 mask &= (index >= 0) & (index < self.shape[axis])
@@ -91,6 +96,24 @@ class tensor_descriptor(Window):
     @property
     def dtype(self) -> Any:
         return self.base.dtype.element_ty
+
+    @property
+    def block_type(self) -> dtypes.block_type:
+        return dtypes.block_type(self.dtype, self.block_shape)
+
+    def _rows(self, x_offsets: Any, y_offset: Any) -> tuple[Any, Any, Any]:
+        if self.block_shape[:-1] != (1,):
+            raise ValueError(f"Rows need a block_shape of [1, columns], not {list(self.block_shape)}.")
+        if len(to_tensor(x_offsets).shape) != 1 or not x_offsets.dtype.is_int():
+            raise TypeError(f"Rows are picked by integers along one axis, not by {described(x_offsets)}.")
+        return self.elements((0, y_offset), (0, 1), self.padding, x_offsets[:, None])
+
+    def gather(self, x_offsets: Any, y_offset: Any) -> Any:
+        return memory.load(*self._rows(x_offsets, y_offset))
+
+    def scatter(self, value: Any, x_offsets: Any, y_offset: Any) -> None:
+        pointer, mask, _ = self._rows(x_offsets, y_offset)
+        memory.store(pointer, value, mask)
 
     def load(self, offsets: Any, latency: Any = None) -> Any:
         return memory.load(*self.elements(offsets, range(len(self.shape)), self.padding))
