@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -170,6 +172,14 @@ def test_the_cpu_gets_vectors_and_for_large_tensors_threads():
 def test_only_a_long_reduction_with_few_results_is_cut_in_pieces():
     few, many = (autoschedule(topi.sum(te.placeholder((n, 10**5)), 1), "cuda") for n in (9, 9000))
     assert ".rfactor(" in few.as_python() and ".rfactor(" not in many.as_python()
+
+
+def test_a_few_long_rows_still_fill_a_gpu():
+    X = te.placeholder((4, 2**20), name="X")
+    Y = topi.nn.softmax(X)
+    source = str(ts.lower(autoschedule([X, Y], "cuda"), [X, Y]))
+    *_, blocks = re.findall(r"'blockIdx.x', (\d+)", source)
+    assert int(blocks) > 500
 
 
 def test_an_extern_stage_reads_stored_inputs():

@@ -22,6 +22,7 @@ from tensorsched.tir.expr import Var
 
 _MOST_MEMBERS = 24
 _LEAP = 16
+_LONG_ROW = 2**13
 
 
 class Economy(NamedTuple):
@@ -213,7 +214,9 @@ def _kept_axes(root: Node) -> list[int] | None:
     near = Group(root, lambda _, node, pattern: not node.is_reduction and not pattern.has_halo, [])
     for operand in near.operands:
         node, pattern = operand.node, operand.pattern
-        if node.is_regular and is_streamed(node) and _is_whole_row(node, pattern):
+        # A short reduction, such as the one that joins pieces, is no reason to give a long row to one task.
+        is_minor = root.volume > node.volume * max(16 * node.steps, _LONG_ROW)
+        if node.is_regular and is_streamed(node) and _is_whole_row(node, pattern) and not is_minor:
             return sorted(pattern.axes)
     return None
 

@@ -18,7 +18,7 @@ from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.dtype import HANDLE, DataType
 from tensorsched.tir.expr import Add, BufferLoad, Cast, Mul, PointerType, PrimExpr, Sub, Var
 from tensorsched.tir.operators import const, reinterpret
-from tensorsched.tir.stmt import BufferStore, LetStmt, Stmt
+from tensorsched.tir.stmt import LetStmt, Stmt
 from tensorsched.tir.traverse import post_order
 
 active: contextvars.ContextVar[Any] = contextvars.ContextVar("builder", default=None)
@@ -104,11 +104,11 @@ class Builder:
             data = Var("pointer", PointerType(dtype))
             offset = form.partition(lambda _, coefficient: coefficient % dtype.bytes == 0)[0]
             origin = addresses.from_terms(form - offset)
-            alone = use(BufferLoad(self.view(data, dtype), [0]))
             is_shared = origin.variables and not origin.reads and ANY_AXIS.isdisjoint(origin.variables)
-            # `remove_unread` would drop a name that only a store uses.
-            if dtype.bytes == 1 or not is_shared or (type(alone) is BufferStore and not is_tile(alone)):
-                return LetStmt(data, reinterpret(HANDLE, address), alone)
+            if dtype.bytes == 1 or not is_shared:
+                return LetStmt(
+                    data, reinterpret(HANDLE, address), use(BufferLoad(self.view(data, dtype), [0]))
+                )
             self.emit(Bind(data, reinterpret(HANDLE, origin)))
         return use(BufferLoad(self.view(data, dtype), [addresses.from_terms(offset.divided(dtype.bytes))]))
 

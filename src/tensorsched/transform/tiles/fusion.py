@@ -38,8 +38,10 @@ def defined(step: Any) -> set[Var]:
 
 
 def used(step: Stmt) -> set[Var]:
-    parts = statements(step) if isinstance(step, Block) else [step]
-    return set().union(*(expr.variables for part in parts for expr in part.expressions))
+    if not isinstance(step, Block):
+        return set().union(*(expr.variables for expr in step.expressions))
+    arrays = {place.buffer.data for place in writes(step) if not is_tile(place)}
+    return arrays.union(*(expr.variables for part in statements(step) for expr in part.expressions))
 
 
 def has_effect(root: Stmt) -> bool:
