@@ -6,6 +6,7 @@ import pytest
 import tensorsched as ts
 from tensorsched import te, tir, topi
 from tensorsched.auto import autoschedule
+from tensorsched.auto.versions import usual_sizes
 
 GRAPHS = {}
 
@@ -156,6 +157,11 @@ def test_symbolic_sizes_get_versions(rows, columns, target):
     schedule = autoschedule(B := topi.nn.softmax(A), target)
     assert len(schedule.versions) >= 2
     ts.testing.check(schedule, [A, B], target, sizes={"n": rows, "m": columns})
+
+
+def test_a_size_is_guessed_from_the_shape_that_states_it_plainly():
+    n, width = te.size_var("n"), te.const(64)
+    assert usual_sizes([[n // 64, width, width], [n, width]], 2**20) == usual_sizes([[n, width]], 2**20)
 
 
 def test_it_needs_something_to_compute():

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensorsched as triton
 import tensorsched.language as tl
 
-STEP: tl.constexpr = 3
+STEP = tl.constexpr(3)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from tensorsched.tir.axis import IterVar
 from tensorsched.tir.expr import Var
 
 _MOST_UNROLLED = 8
+_MOST_HELD = 64  # Elements of a row in one thread.
 
 
 def runs_along_reduction(node: Node) -> bool:
@@ -139,7 +140,9 @@ def _across_threads(node: Node, sweep: _Sweep, thread: IterVar, count: int, widt
     stage = node.stage
     repeats = math.ceil(sweep.length / (count * width))
     is_known = not any(axis.dom.extent.variables for axis in sweep.axes)
-    repeats = repeats if is_known and repeats <= _MOST_UNROLLED else max(4, _MOST_UNROLLED // width)
+    # Unrolled whole, a row stays in registers. Its ragged end then costs a second version in the last warp.
+    most = _MOST_HELD // width if count > WARP else _MOST_UNROLLED
+    repeats = repeats if is_known and repeats <= most else max(4, _MOST_UNROLLED // width)
     rest, lane = cut(stage, fused(stage, sweep.axes), width)
     rest, member = stage.split(rest, count)
     outer, repeat = cut(stage, rest, repeats)
@@ -173,13 +176,15 @@ def rows_on_gpu(group: Group, gpu: Gpu) -> None:
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
     if lane_axis is None:
         width = min((_width(group, *each) for each in sweeps.items() if each[1].length > 1), default=1)
-        # Four loads for each thread, or fewer if there are too few rows to fill the GPU.
-        loads = 4 * max(4 // width, 1) if rows >= 4 * gpu.multiprocessors else 1
+        # Several loads for each thread, unless there are too few rows to fill the GPU.
+        loads = min(4 * max(4 // width, 1), 16 if main.steps > 16 * WARP else _MOST_UNROLLED)
+        loads = loads if rows >= 4 * gpu.multiprocessors else 1
         count = min(
             1 << math.ceil(math.log2(max(main.steps / (width * loads), 8))), 256 if loads > 1 else 1024
         )
         count = min(count, gpu.threads)
         together, tags = max(min(128 // count, rows), 1), ("threadIdx.x", "threadIdx.y")
+        together = math.gcd(together, rows) if count > WARP else together
     else:
         width, together, tags = 1, min(WARP, rows), ("threadIdx.y", "threadIdx.x")
         count = min(8 if rows >= 128 * gpu.multiprocessors else 32, gpu.threads // together)

@@ -13,10 +13,16 @@ Sizes = dict[Var, int]
 _NARROW, _MOST_NARROW = 7, 3
 
 
+def _precedence(shape: Sequence[PrimExpr]) -> tuple[bool, int, int]:
+    """An extent such as `n // 128` says less about `n` than `n` itself does."""
+    symbolic = [extent for extent in shape if extent.variables]
+    return not all(isinstance(extent, Var) for extent in symbolic), -len(symbolic), -len(shape)
+
+
 def _sizes_for(shapes: Sequence[Sequence[PrimExpr]], volume: int, least: int, given: Sizes) -> Sizes:
     """Values that give the tensors about `volume` elements. No plan can count on their dividing."""
     sizes = dict(given)
-    for shape in sorted(shapes, key=lambda shape: (-sum(bool(x.variables) for x in shape), -len(shape))):
+    for shape in sorted(shapes, key=_precedence):
         variables = [variable for extent in shape for variable in sorted(extent.variables, key=str)]
         if unknown := [variable for variable in variables if variable not in sizes]:
             known = math.prod(max(int(extent), 1) for extent in shape if type(extent) is IntImm)
@@ -35,8 +41,8 @@ def special_cases(
     shapes: Sequence[Sequence[PrimExpr]], volume: int, with_narrow: bool
 ) -> Iterator[tuple[PrimExpr, Sizes]]:
     """Small tensors, and then large ones that are narrow along one axis. `volume` is a usual tensor's."""
-    small = _sizes_for(shapes, volume // 512, _NARROW, {})
+    small, usual = _sizes_for(shapes, volume // 512, _NARROW, {}), usual_sizes(shapes, volume)
     if small:
-        yield all_of(*(variable <= 2 * size for variable, size in small.items())), small
+        yield all_of(*(each <= math.isqrt(size * usual[each]) for each, size in small.items())), small
     for variable in small if with_narrow and 1 < len(small) <= _MOST_NARROW else ():
         yield variable <= 2 * _NARROW + 2, _sizes_for(shapes, volume, 61, {variable: _NARROW})

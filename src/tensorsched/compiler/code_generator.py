@@ -321,7 +321,7 @@ class _Function:
         if name in scope:
             if not isinstance(scope[name], ModuleType):
                 self.tracing.globals[id(scope), name] = (scope, name, scope[name])
-            return unwrapped(scope[name]) if source.declares_constant(name) else _readable(name, scope[name])
+            return _readable(name, scope[name])
         if name not in _BUILTINS:
             raise NameError(f"`{name}` is not defined.")
         return _BUILTINS[name]

@@ -89,14 +89,6 @@ class Source:
                 f"The annotation {annotation} of {self.function.__name__} needs global names: {error}."
             ) from None
 
-    def declares_constant(self, name: str) -> bool:
-        """Whether the function's module has `name: tl.constexpr = ...`."""
-        module = self.function.__globals__
-        # From Python 3.14, a module works out its annotations when they are asked for.
-        annotate = module.get("__annotate__")
-        annotation = (module.get("__annotations__") or (annotate(1) if annotate else {})).get(name)
-        return annotation is constexpr or (isinstance(annotation, str) and annotation.endswith("constexpr"))
-
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
         """What each parameter's annotation stands for, if it may mean something here."""

@@ -70,8 +70,8 @@ def assigned(value: Any) -> Any:
 
 def attribute(owner: Any, name: str) -> Any:
     """Constants are plain Python values, where Triton keeps them in a `constexpr` that has a `value`."""
-    if name == "to" and is_number(owner):
-        owner = to_tensor(owner)
+    if name == "to" and is_number(unwrapped(owner)):
+        owner = to_tensor(unwrapped(owner))
     return owner if name == "value" and not hasattr(owner, name) else getattr(owner, name)
 
 

@@ -28,7 +28,10 @@ def refusal(message: str) -> TVMError:
 def recorder() -> Any:
     found = builder.active.get()
     if found is None or isinstance(found, builder.Builder):
-        raise refusal("This works only in a @jit function that has tl.Tensor parameters.")
+        raise refusal(
+            "This works only in a @jit function that has tl.Tensor parameters. "
+            "For the maths of tiles, look in tensorsched.language.extra.libdevice."
+        )
     return found
 
 
