@@ -8,6 +8,7 @@ import pytest
 
 import tensorsched as ts
 from tensorsched.auto import cpu_search, gpu_search
+from tensorsched.tir.walk import statements
 
 DEFINITIONS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "definitions.py"))
 SIZES = {
@@ -80,7 +81,7 @@ def test_on_a_gpu(name, choice, on_gpu):
         ("harris", (3000,)),
         ("stencil", (3000,)),
         ("heat_3d", (200,)),
-        ("unsharp_mask", (3, 2000)),
+        ("unsharp_mask", (12, 2400)),
         ("depthwise", (8, 64, 62)),
     ],
 )
@@ -88,6 +89,28 @@ def test_it_is_one_pass_over_memory(name, size, target):
     schedule = ts.autoschedule(DEFINITIONS[name](*size), target)
     computed = [stage for stage in schedule.stages if isinstance(stage.op, ts.te.ComputeOp)]
     assert [stage.is_output for stage in computed if not (stage.is_inlined or stage.attach_stage)] == [True]
+
+
+def clamped_chain(n):
+    stages = [ts.te.placeholder((n,), name="X")]
+    for _ in range(3):
+        tap = lambda i, T=stages[-1]: ts.te.sqrt(T[ts.te.min(ts.te.max(i, 0), n - 1)])
+        stages.append(ts.te.compute((n,), lambda i, tap=tap: tap(i - 1) + tap(i) + tap(i + 2)))
+    return stages[::3]
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        *(DEFINITIONS["unsharp_mask"](12, side) for side in (2048, 2400)),
+        *map(clamped_chain, (2401747, 2819114)),
+    ],
+)
+def test_a_clamped_stencil_keeps_a_small_tile_in_registers(args):
+    body = ts.lower(ts.autoschedule(args, "cuda"), args)["main"].body
+    buffers = [stmt for stmt in statements(body) if type(stmt) is ts.tir.Allocate]
+    local = [each for each in buffers if each.buffer_var.type_annotation.storage_scope == "local"]
+    assert all(each.constant_bytes <= 1280 for each in local)
 
 
 @pytest.mark.parametrize(

@@ -136,14 +136,16 @@ def _quotient_bounds(facts: Facts, form: Form) -> Interval:
 def _case_bounds(facts: Facts, form: Form, splits: int = 4) -> Interval:
     """Bounds that take each side of a `min` or `max` on its own, so that `max(i - 1, 0) - i` is -1 or 0."""
     choices = [atom for atom in form.terms if type(atom) is Compound and atom.kind in (Min, Max)]
+    low, high = _quotient_bounds(facts, form)  # It may use what is known of a choice as a whole.
     if not choices or not splits:
-        return _quotient_bounds(facts, form)
-    kind, a, b = atom = choices[0]
+        return low, high
+    # The outermost first, as a choice that it holds may then cancel with one beside it.
+    kind, a, b = atom = max(choices, key=lambda each: Form.of(each).size)
     ends: list[int] = []
     for chosen, other in ((a, b), (b, a)):
         inside = facts.with_nonnegative(chosen - other if kind is Max else other - chosen)
         ends += _case_bounds(inside, form.plus(chosen - Form.of(atom), form.terms[atom]), splits - 1)
-    return min(ends), max(ends)
+    return max(low, min(ends)), min(high, max(ends))
 
 
 def union(facts: Facts, spans: Iterable[Span], loops: Iterable[Var]) -> Span:

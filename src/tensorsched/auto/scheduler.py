@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
 from tensorsched.auto import cpu_model, cpu_search, gpu_search, plain, rows
@@ -13,13 +13,14 @@ from tensorsched.auto.groups import Economy, Group, form_groups
 from tensorsched.auto.hardware import Cpu, Gpu, cpu_of, gpu_of
 from tensorsched.auto.inlining import choose_inlining
 from tensorsched.auto.splitting import split_long_reductions
-from tensorsched.auto.versions import special_cases, usual_sizes
+from tensorsched.auto.versions import Sizes, special_cases, usual_sizes
 from tensorsched.error import TVMError, user_facing
 from tensorsched.target import Target
+from tensorsched.te.lowering.graph import Graph
+from tensorsched.te.lowering.placement import Planner
 from tensorsched.te.operation import PlaceholderOp
 from tensorsched.te.schedule import Schedule, create_schedule
 from tensorsched.te.tensor import Tensor
-from tensorsched.tir.expr import Var
 from tensorsched.tir.reducer import as_tuple
 
 _ON_CPU = Economy(tiles=((32, 256), (8, 16, 128)), round_trip=8, launch=2e4, most_held=2**15, most_blur=2)
@@ -47,24 +48,44 @@ def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:
         tile_on_gpu(group, gpu_search.ranked(group, gpu)[0][1], gpu)
 
 
-def _analysed(schedule: Schedule, sizes: Mapping[Var, int]) -> Flow:
+def _analysed(schedule: Schedule, sizes: Sizes) -> Flow:
     flow = Flow(schedule, sizes)
     choose_inlining(flow)
     return flow
 
 
-def _fill_in(schedule: Schedule, hardware: Cpu | Gpu, sizes: Mapping[Var, int]) -> list[Group | Node]:
+def _fill_in(schedule: Schedule, hardware: Cpu | Gpu, sizes: Sizes, economy: Economy) -> list[Group]:
     flow = _analysed(schedule, sizes)
     if split_long_reductions(flow, hardware):
         flow = _analysed(schedule, sizes)
-    groups = list(form_groups(flow, _ON_CPU if isinstance(hardware, Cpu) else _ON_GPU))
+    groups = list(form_groups(flow, economy))
     for found in groups:
         group = found.root if isinstance(found, Group) and plain.is_stream(found) else found
         _schedule_on_cpu(group, hardware) if isinstance(hardware, Cpu) else _schedule_on_gpu(group, hardware)
     for node in flow.nodes.values():
         if node.is_inlined or node.is_operand:
             node.stage.compute_inline()
-    return groups
+    return [group for group in groups if isinstance(group, Group)]
+
+
+def _overflows_registers(schedule: Schedule, groups: list[Group], economy: Economy) -> bool:
+    """Whether bound inference makes far more of a clamped tile than the plan has counted on."""
+    if not any(pattern.blur for group in groups for pattern in group.members.values()):
+        return False
+    plans = Planner(Graph(schedule, [], [])).plans.values()
+    boxes = [plan.region.box for plan in plans if plan.scope == "local"]
+    return any(math.prod(x.extent.value or math.inf for x in box) > 2 * economy.most_held for box in boxes)
+
+
+def _planned(
+    outputs: list[Tensor], hardware: Cpu | Gpu, sizes: Sizes
+) -> tuple[Schedule, list[Group], Economy]:
+    economy = _ON_CPU if isinstance(hardware, Cpu) else _ON_GPU
+    groups = _fill_in(schedule := create_schedule(outputs), hardware, sizes, economy)
+    if economy.has_only_registers and _overflows_registers(schedule, groups, economy):
+        economy = economy._replace(most_blur=0)
+        groups = _fill_in(schedule := create_schedule(outputs), hardware, sizes, economy)
+    return schedule, groups, economy
 
 
 @user_facing
@@ -80,14 +101,13 @@ def autoschedule(args: Any, target: Any = None) -> Schedule:
         raise TVMError(f"autoschedule needs the tensors to compute, as in [A, B, C], and {args!r} has none.")
     target = Target(target or Target.current() or "llvm")
     hardware, volume = (gpu_of(target), 2**24) if target.is_gpu else (cpu_of(target), 2**20)
-    schedule = create_schedule(outputs)
-    shapes = [op.output(0).shape for op in schedule.user_ops]
-    groups = _fill_in(schedule, hardware, usual_sizes(shapes, volume))
+    shapes = [op.output(0).shape for op in create_schedule(outputs).user_ops]
+    schedule, groups, _ = _planned(outputs, hardware, usual_sizes(shapes, volume))
     # Versions of a contraction take long to compile, and its tiles lose little to a narrow side.
-    cases = list(special_cases(shapes, volume, not any(isinstance(x, Group) and x.anchor for x in groups)))
+    cases = list(special_cases(shapes, volume, not any(group.anchor for group in groups)))
     usual = schedule.as_python() if cases else ""
     for condition, sizes in cases:
-        _fill_in(trial := create_schedule(outputs), hardware, sizes)
+        trial, _, economy = _planned(outputs, hardware, sizes)
         if trial.as_python() != usual:
-            _fill_in(schedule.specialize(condition), hardware, sizes)
+            _fill_in(schedule.specialize(condition), hardware, sizes, economy)
     return schedule
