@@ -145,3 +145,13 @@ def test_a_clamp_is_not_left_for_the_compiler_to_fuse(on_gpu):
     s[B].bind(B.op.axis[0], te.thread_axis("threadIdx.x"))
     for size in (2, 9):
         assert "max(min(" not in on_gpu(s, [A, B, n], inputs=[np.arange(-32, 32, dtype="int32"), size])
+
+
+def test_a_remainder_is_not_left_for_the_compiler_to_narrow(on_gpu):
+    """NVRTC works out `(x + 5) % 6 * 7` in 8 bits, and then takes the 35 out of them."""
+    A, n = te.placeholder((3, 6, 7), "int32", "A"), te.size_var("n")
+    B = te.compute((3, 6, n), lambda i, x, y: A[i, (x - 1) % 6, y % 7] * A[i, x, y % 7], name="B")
+    s = te.create_schedule(B.op)
+    s[B].bind(B.op.axis[0], te.thread_axis("threadIdx.x"))
+    source = on_gpu(s, [A, B], sizes={"n": 7})
+    assert ("concealed((x + 5) % 6)" in source) == (on_gpu.target == "cuda")

@@ -139,6 +139,11 @@ static __device__ __forceinline__ void* as_whole(void* place) {
   __builtin_assume(__isGlobal(place));
   return place;
 }"""
+_CUDA_CONCEALED = """\
+static __device__ __forceinline__ int concealed(int value) {
+  asm("" : "+r"(value));
+  return value;
+}"""
 _SHARED_SCOPES = ("shared", "shared.dyn")
 _UPDATES = ("add", "and", "or", "xor", "min", "max")
 _GPU_CALLS = {
@@ -169,6 +174,7 @@ CUDA = Dialect(
         "warp_shuffle": "__shfl_sync({0}, {1}, {2})",
         "quick_exp": "quick_exp2(({0}) * 1.442695f)",
         "wide_store": "as_whole({0})",
+        "concealed": "concealed({0})",
         "quick_exp2": "quick_exp2({0})",
         "quick_divide": "quick_divide({0}, {1})",
         **{f"atomic_{name}": f"atomic{name.title()}{{system}}({{place}}, {{0}})" for name in _UPDATES},
@@ -186,6 +192,7 @@ CUDA = Dialect(
         "quick_divide": _cuda_instruction("quick_divide", "div.full.f32", "fff"),
         "atomic_add_half": _CUDA_HALF_ADD,
         "as_whole": _CUDA_WHOLE,
+        "concealed": _CUDA_CONCEALED,
     },
     storage={"shared": "__shared__ ", "shared.launch": "extern __shared__ "},
     indices={f"{kind}Idx.{axis}": f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"},

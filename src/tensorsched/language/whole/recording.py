@@ -53,7 +53,7 @@ class Loop:
 class Recorder:
     runs_at_once = False
 
-    def __init__(self, sizes: Sequence[Var], operations: Mapping[str, Callable[..., Any]]) -> None:
+    def __init__(self, sizes: Sequence[PrimExpr], operations: Mapping[str, Callable[..., Any]]) -> None:
         self.operations = operations
         self.loops = [Loop(Var("once"), te.const(1), Facts.of_sizes(sizes))]  # Those that are open.
         self.ended: set[Var] = set()

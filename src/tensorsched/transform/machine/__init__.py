@@ -21,6 +21,7 @@ from tensorsched.transform.machine.naming import name_values
 from tensorsched.transform.machine.numbers import lower_numbers
 from tensorsched.transform.machine.odd_widths import cut_odd_widths
 from tensorsched.transform.machine.packing import lower_packing
+from tensorsched.transform.machine.remainders import conceal_remainders
 from tensorsched.transform.machine.stages import outline_stages
 from tensorsched.transform.machine.storage import lower_storage
 from tensorsched.transform.machine.tasks import outline_tasks
@@ -49,6 +50,7 @@ PASSES: tuple[tuple[Callable[[Function, Unit], Function], tuple[str, ...]], ...]
     (lower_assertions, _ALL),
     (widen_indices, _CPU),
     (limit_unrolling, _ALL),
+    (conceal_remainders, ("cuda",)),
     (outline_tasks, _CPU),  # After every proof, because a task no longer knows its loop's range.
     (outline_stages, _CPU),
     (lower_allocations, _CPU),  # Each function has its own share of the stack.

@@ -16,6 +16,7 @@ from tensorsched.tir.stmt import Stmt
 # The intrinsics that only late passes make.
 _PURE = (
     "element_address",  # (data, index, name of the elements' dtype)
+    "concealed",  # (int32): itself, but the compiler knows nothing of it.
     "half_to_float",  # (uint16): the float16 with these bits, as a float32.
     "float_to_half",  # (float32): the bits of the nearest float16.
 )
