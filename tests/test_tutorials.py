@@ -44,3 +44,9 @@ def test_the_example_of_the_readme():
     exec(example, names)
     a, c = names["a"], names["c"]
     assert (c == (a[:, :, None] + a).min(axis=1)).all()
+
+
+def test_the_examples_of_the_kernel_reference(tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S)
+    (path := tmp_path / "examples.py").write_text("\n".join(examples))  # A kernel's source must be in a file.
+    assert (runpy.run_path(str(path))["out"] == range(1000)).all()
