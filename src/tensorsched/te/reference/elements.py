@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tensorsched.error import TVMError
@@ -18,6 +17,12 @@ from tensorsched.tir.dtype import FLOAT_FORMATS, NOT_IN_NUMPY, DataType
 from tensorsched.tir.expr import Call, PrimExpr
 
 Array = np.ndarray
+
+
+def _narrow_float(dtype: DataType) -> Any:
+    import ml_dtypes  # It takes longer to load than most programs take to build.
+
+    return getattr(ml_dtypes, dtype.scalar)
 
 
 def held_as(dtype: DataType) -> np.dtype:
@@ -32,13 +37,13 @@ def stored_as(dtype: DataType) -> np.dtype:
 def to_stored(x: Array, dtype: DataType) -> Array:
     if dtype.kind == "bfloat":  # Shifting keeps the bits of a NaN.
         return (x.view("uint32") >> np.uint32(16)).astype("uint16")
-    return x.astype(getattr(ml_dtypes, dtype.scalar)).view("uint8") if dtype.scalar in NOT_IN_NUMPY else x
+    return x.astype(_narrow_float(dtype)).view("uint8") if dtype.scalar in NOT_IN_NUMPY else x
 
 
 def from_stored(x: Array, dtype: DataType) -> Array:
     if dtype.kind == "bfloat":
         return (x.astype("uint32") << np.uint32(16)).view("float32")
-    return x.view(getattr(ml_dtypes, dtype.scalar)).astype("float32") if dtype.scalar in NOT_IN_NUMPY else x
+    return x.view(_narrow_float(dtype)).astype("float32") if dtype.scalar in NOT_IN_NUMPY else x
 
 
 def _truncated(x: Array, dtype: DataType) -> Array:
@@ -150,7 +155,7 @@ def intrinsic_name(node: PrimExpr) -> str:
 
 def _nextafter(a: Array, b: Array, dtype: DataType) -> Array:
     if dtype.bits == 8:
-        return np.nextafter(*(x.astype(getattr(ml_dtypes, dtype.scalar)) for x in (a, b))).astype("float32")
+        return np.nextafter(*(x.astype(_narrow_float(dtype)) for x in (a, b))).astype("float32")
     if dtype.kind != "bfloat":
         return np.nextafter(a, b)
     # The next float32 tells the direction. Away from zero, its spare bits round up instead of down.
