@@ -133,3 +133,13 @@ def test_symbolic_proofs():
 def test_offsets_are_wide_unless_proved_narrow():
     assert loops((i, 1000)).expr(Form.of(i) * 1000).dtype == "int32"
     assert loops((i, 3000)).expr(Form.of(i) * 1000003).dtype == "int64"
+
+
+def test_a_loop_from_a_loosely_bounded_start_keeps_its_whole_range():
+    wide, counter = tir.Var("wide", "int64"), tir.Var("counter", "int64")
+    facts = Facts().with_variable(wide, Form.of(0), Form.of(n) * Form.of(m))
+    start = Form.of(wide) - facts.floordiv(Form.of(wide), Form.of(m)) * Form.of(m)
+    assert facts.bounds(start)[0] < -(2**40)
+    inside = facts.with_variable(counter, start, Form.of(17))
+    assert inside.bounds(counter)[1] >= 16
+    assert not inside.nonnegative(Form.of(m) - Form.of(counter))

@@ -33,9 +33,9 @@ class Knowledge:
         """Inside a loop of `variable` over `extent` values. Being inside, the loop is not empty."""
         child, last = self._extended(), first + extent - 1
         child.depths = {**self.depths, variable: len(self.depths) + 1}
-        low, high = self.bounds_of(first)[0], self.bounds_of(last)[1]
-        least, greatest = variable.dtype.limits
-        child.intervals[variable] = (max(low, least), max(low, min(high, greatest, low + MAX_ELEMENTS)))
+        (low, latest_start), (least, greatest) = self.bounds_of(first), variable.dtype.limits
+        high = min(self.bounds_of(last)[1], greatest, latest_start + MAX_ELEMENTS)
+        child.intervals[variable] = (max(low, least), max(low, high))
         if first.terms or extent.terms or variable in self.ends:
             child.ends = {**self.ends, variable: (first, last)}
             child._learn(extent - 1)
