@@ -92,9 +92,25 @@ class PackedCall(NamedTuple):
     arguments: tuple[PackedArgument, ...]
 
 
+TENSOR_MAP = "tensor_map"
+
+
+class TensorMap(IntEnum):
+    """The words that describe a strided tensor, and a box in it, to Hopper's copy engine."""
+
+    IS_USED = 0  # If not, the rest may be invalid.
+    ADDRESS = 1
+    ELEMENT_BYTES = 2
+    SWIZZLE_BYTES = 3  # 32, 64 or 128, or less for none.
+    RANK = 4
+    AXES = 5  # The extents, then the strides in bytes, then the box's extents: the contiguous axis first.
+
+
 class Kernel(NamedTuple):
     symbol: str
-    parameters: tuple[str, ...]  # Their dtypes: "handle", an integer type, "float32" or "float64".
+    # Their dtypes: "handle", an integer type, "float32" or "float64". The word of a `TENSOR_MAP` is the
+    # address of a `TensorMap`.
+    parameters: tuple[str, ...]
     dynamic_shared_bytes: int
 
 

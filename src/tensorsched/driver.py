@@ -8,15 +8,23 @@ from typing import Any
 from tensorsched import codegen
 from tensorsched.error import TVMError, user_facing
 from tensorsched.runtime import Module
-from tensorsched.target import BACK_ENDS, Target
+from tensorsched.runtime.devices import cuda
+from tensorsched.runtime.nvrtc import resolved_arch
+from tensorsched.runtime.processor import find_processor, vector_registers
+from tensorsched.target import BACK_ENDS, Target, capability_of
 from tensorsched.te.lowering import lower_schedule
 from tensorsched.te.schedule import Schedule
 from tensorsched.te.tensor import Tensor
+from tensorsched.tir.blocks import has_programs
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.function import IRModule, PrimFunc
 from tensorsched.transform.context import PassContext
 from tensorsched.transform.handwritten import adopt
 from tensorsched.transform.pipeline import lower_module, prepare_module
+from tensorsched.transform.programs import Vectors, lower_programs
+from tensorsched.transform.tensor_cores import Chip
+
+_MULTIPROCESSORS_WITHOUT_GPU = 132
 
 
 def _entry(func: PrimFunc, name: str) -> PrimFunc:
@@ -45,6 +53,21 @@ def _functions(
     }
 
 
+def chip_of(target: Target) -> Chip:
+    """The NVIDIA GPU that a target stands for."""
+    count = cuda().multi_processor_count if cuda().exist else _MULTIPROCESSORS_WITHOUT_GPU
+    return Chip(capability_of(resolved_arch(target.arch)), count)
+
+
+def without_tiles(func: PrimFunc, target: Target) -> PrimFunc:
+    """`func` with its block statements lowered for `target`."""
+    if not has_programs(func.body):
+        return func
+    if target.is_gpu:
+        return lower_programs(func, target, chip_of(target) if target.kind.name == "cuda" else None)
+    return lower_programs(func, target, Vectors(*vector_registers(find_processor(*target.processor_names))))
+
+
 @user_facing
 def lower(
     inp: Schedule | PrimFunc | IRModule,
@@ -57,8 +80,11 @@ def lower(
 
     `binds` gives tensors buffers of the user's own. With `simple_mode`, guards stay where they are, which
     reads more easily than the full and edge versions that are made of them otherwise.
+    A function with block statements is left as it is, because what they become depends on the target.
     """
-    return lower_module(IRModule(_functions(inp, args, name, binds)), simple_mode)
+    functions = _functions(inp, args, name, binds)
+    loops = {key: func for key, func in functions.items() if not has_programs(func.body)}
+    return IRModule({**functions, **lower_module(IRModule(loops), simple_mode).functions})
 
 
 @user_facing
@@ -84,7 +110,10 @@ def build(
                 f"There is no back end for {resolved.kind}. Build for one of {', '.join(BACK_ENDS)}."
             )
         for source in sources if isinstance(sources, list | tuple) else [sources]:
-            lowered = lower_module(IRModule(_functions(source, args, name, binds)))
+            functions = _functions(source, args, name, binds)
+            lowered = lower_module(
+                IRModule({key: without_tiles(x, resolved) for key, x in functions.items()})
+            )
             for func in prepare_module(lowered, resolved).functions.values():
                 symbol = func.attrs["global_symbol"]
                 if symbol in programs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -64,6 +65,14 @@ def _parse(text: str) -> dict[str, Any]:
             value = words.pop(0) if words and not words[0].startswith("-") else "1"
         options[key] = int(value) if value.isdecimal() else value
     return options
+
+
+def capability_of(arch: str) -> int:
+    """90 for sm_90 and for sm_90a."""
+    match = re.fullmatch(r"sm_(\d+)[a-z]?", arch)
+    if match is None:
+        raise TVMError(f"Unknown CUDA architecture {arch!r}. Write one such as -arch=sm_80.")
+    return int(match[1])
 
 
 class Target:

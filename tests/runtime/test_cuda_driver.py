@@ -85,6 +85,7 @@ int cuFuncGetAttribute(int *value, int which, Kernel *kernel) {
 int cuFuncSetAttribute(Kernel *kernel, int which, int value) {
     kernel->dynamic_bytes = value; return which != 8;
 }
+int cuTensorMapEncodeTiled(void) { return 801; }
 int cuLaunchKernel(Kernel *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, long stream, void **values, void **extra) {
     if (current != kernel->context) return 400;

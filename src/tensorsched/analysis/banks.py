@@ -7,6 +7,7 @@ from collections import Counter
 
 LINE, SECTOR, WARP = 128, 32, 32
 WIDEST_LOAD = 16  # Bytes.
+SWIZZLE_PATTERN = 1024  # The bytes of shared memory after which the swizzle of tensor cores repeats.
 
 
 @functools.lru_cache(maxsize=4096)

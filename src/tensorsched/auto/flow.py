@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorsched.arith import Facts, Form
@@ -44,7 +44,7 @@ class Read(NamedTuple):
     indices: tuple[Form, ...]
 
 
-def _operations(roots: Sequence[PrimExpr]) -> float:
+def operations_of(roots: Sequence[PrimExpr]) -> float:
     """Roughly how many instructions the values take, leaving out loads and their indices."""
     count, products = 0.0, set()
     for node in post_order(*roots, enter=lambda node: type(node) is not ProducerLoad):
@@ -62,7 +62,7 @@ def _operations(roots: Sequence[PrimExpr]) -> float:
 class Node:
     def __init__(self, flow: Flow, stage: Stage) -> None:
         self.flow, self.stage, self.op = flow, stage, stage.op
-        self.is_compute = isinstance(self.op, ComputeOp)
+        self.is_compute = isinstance(self.op, ComputeOp) and stage not in flow.taken
         self.axes: list[IterVar] = self.op.axis if self.is_compute else []
         self.reduce_axes: list[IterVar] = self.op.reduce_axis if self.is_compute else []
         self.sizes = [flow.facts.unbounded(extent) for extent in self.op.output(0).shape]
@@ -85,11 +85,11 @@ class Node:
 
     def own_operations(self) -> float:
         if not self.is_reduction:
-            return _operations(self.op.body) if self.is_compute else 0
+            return operations_of(self.op.body) if self.is_compute else 0
         reduction = self.op.reduction
         state = [ProducerLoad(tensor, [0] * tensor.ndim) for tensor in self.op.outputs]
         state = state if len(state) == len(reduction.source) else reduction.source
-        return _operations([*reduction.combiner(state, reduction.source), reduction.condition])
+        return operations_of([*reduction.combiner(state, reduction.source), reduction.condition])
 
     @functools.cached_property
     def own_reads(self) -> list[Read]:
@@ -205,15 +205,22 @@ def stride_of(read: Read, variable: Var) -> float:
 
 
 class Flow:
-    def __init__(self, schedule: Schedule, sizes: Mapping[Var, int]) -> None:
-        self.schedule = schedule
+    """Stages that are `taken` have their schedules already, and count as if they were extern."""
+
+    def __init__(self, schedule: Schedule, sizes: Mapping[Var, int], taken: Collection[Stage] = ()) -> None:
+        self.schedule, self.taken, self.graph = schedule, taken, schedule.graph()
+        # Rolling leaves stages that nothing reads, but for the state of a scan.
+        for stage in reversed(schedule.stages):
+            if isinstance(stage.op, ComputeOp) and not stage.is_output and not self.graph.out_degree(stage):
+                self.graph.remove_node(stage)
+        stages = [stage for stage in schedule.stages if stage in self.graph]
         shapes = [stage.op.output(0).shape for stage in schedule.stages]
         self.facts = Facts.of_sizes(dict.fromkeys(extent for shape in shapes for extent in shape))
         self.sizes = sizes
-        self.nodes = {stage: Node(self, stage) for stage in schedule.stages}  # Producers first.
+        self.nodes = {stage: Node(self, stage) for stage in stages}  # Producers first.
         self.order = {node: position for position, node in enumerate(self.nodes.values())}
         # What an extern operation or a scan reads must be in memory.
-        others = [stage for stage in schedule.stages if not isinstance(stage.op, ComputeOp)]
+        others = [stage for stage, node in self.nodes.items() if not node.is_compute]
         self.stored = {self.nodes[schedule[tensor]] for stage in others for tensor in stage.op.input_tensors}
         scans = [stage for stage in others if isinstance(stage.op, ScanOp)]
         self.steps = {stage for scan in scans for stage in schedule.steps_of(scan)}

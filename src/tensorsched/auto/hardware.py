@@ -8,8 +8,10 @@ import pathlib
 from typing import Any, NamedTuple
 
 from tensorsched import runtime
+from tensorsched.driver import chip_of
 from tensorsched.runtime.processor import find_processor, this_processor, vector_registers
 from tensorsched.target import Target
+from tensorsched.transform.tensor_cores import Chip
 
 
 class Cpu(NamedTuple):
@@ -32,6 +34,7 @@ class Gpu(NamedTuple):
     threads: int  # The most in one block.
     shared_bytes: int  # The most for one block.
     unrolled: int = 2400  # Instructions in a loop, before they overflow the instruction cache.
+    chip: Chip | None = None  # Of NVIDIA's.
 
 
 def _cache_bytes(level: int, default: int) -> int:
@@ -69,4 +72,4 @@ def gpu_of(target: Any = "cuda") -> Gpu:
     else:
         threads = min(target.max_num_threads, device.max_threads_per_block)
         gpu = Gpu(device.multi_processor_count, threads, min(device.max_shared_memory_per_block, 227 * 1024))
-    return gpu if is_cuda else gpu._replace(unrolled=400)  # Some OpenCL compilers take minutes over more.
+    return gpu._replace(chip=chip_of(target)) if is_cuda else gpu._replace(unrolled=400)  # Some OpenCL compilers take minutes over more.

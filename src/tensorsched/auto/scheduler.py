@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
-from tensorsched.auto import cpu_model, cpu_search, gpu_search, plain, rows
+from tensorsched.auto import cpu_model, cpu_search, gpu_search, plain, product_model, products, rows
 from tensorsched.auto.cpu_tiles import tile_on_cpu
 from tensorsched.auto.flow import Flow, Node
 from tensorsched.auto.gpu_tiles import tile_on_gpu
 from tensorsched.auto.groups import Economy, Group, form_groups
 from tensorsched.auto.hardware import Cpu, Gpu, cpu_of, gpu_of
 from tensorsched.auto.inlining import choose_inlining
+from tensorsched.auto.product_tiles import tile_product
 from tensorsched.auto.splitting import split_long_reductions
 from tensorsched.auto.versions import Sizes, special_cases, usual_sizes
 from tensorsched.error import TVMError, user_facing
@@ -20,6 +22,7 @@ from tensorsched.te.lowering.graph import Graph
 from tensorsched.te.lowering.placement import Planner
 from tensorsched.te.operation import PlaceholderOp
 from tensorsched.te.schedule import Schedule, create_schedule
+from tensorsched.te.stage import Stage
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.reducer import as_tuple
 
@@ -48,16 +51,36 @@ def _schedule_on_gpu(group: Group | Node, gpu: Gpu) -> None:
         tile_on_gpu(group, gpu_search.ranked(group, gpu)[0][1], gpu)
 
 
-def _analysed(schedule: Schedule, sizes: Sizes) -> Flow:
-    flow = Flow(schedule, sizes)
+def _analysed(schedule: Schedule, sizes: Sizes, taken: Collection[Stage] = ()) -> Flow:
+    flow = Flow(schedule, sizes, taken)
     choose_inlining(flow)
     return flow
 
 
+def _roll_attention(flow: Flow, hardware: Cpu | Gpu) -> bool:
+    """Roll each softmax that then fits a kernel of gemm blocks. That is tried on a schedule of its own."""
+    chosen: list[Tensor] = []
+    for stage in products.rollable(flow) if isinstance(hardware, Cpu) or hardware.chip else ():
+        trial = create_schedule(flow.schedule.outputs)
+        for tensor in (*chosen, stage.op.output(0)):
+            trial.roll(tensor)
+        if products.find_products(_analysed(trial, flow.sizes), hardware) is not None:
+            chosen.append(stage.op.output(0))
+    for tensor in chosen:
+        flow.schedule.roll(tensor)
+    return bool(chosen)
+
+
 def _fill_in(schedule: Schedule, hardware: Cpu | Gpu, sizes: Sizes, economy: Economy) -> list[Group]:
-    flow = _analysed(schedule, sizes)
-    if split_long_reductions(flow, hardware):
+    flow, taken = _analysed(schedule, sizes), set[Stage]()
+    if _roll_attention(flow, hardware):
         flow = _analysed(schedule, sizes)
+    for product in products.find_products(flow, hardware) or ():
+        taken |= tile_product(product, product_model.ranked(product, hardware)[0], hardware)
+    if taken:
+        flow = _analysed(schedule, sizes, taken)
+    if split_long_reductions(flow, hardware):
+        flow = _analysed(schedule, sizes, taken)
     groups = list(form_groups(flow, economy))
     for found in groups:
         group = found.root if isinstance(found, Group) and plain.is_stream(found) else found
@@ -104,7 +127,8 @@ def autoschedule(args: Any, target: Any = None) -> Schedule:
     shapes = [op.output(0).shape for op in create_schedule(outputs).user_ops]
     schedule, groups, _ = _planned(outputs, hardware, usual_sizes(shapes, volume))
     # Versions of a contraction take long to compile, and its tiles lose little to a narrow side.
-    cases = list(special_cases(shapes, volume, not any(group.anchor for group in groups)))
+    has_blocks = any(marks.intrinsic for stage in schedule.stages for marks in stage.marks.values())
+    cases = list(special_cases(shapes, volume, not has_blocks and not any(group.anchor for group in groups)))
     usual = schedule.as_python() if cases else ""
     for condition, sizes in cases:
         trial, _, economy = _planned(outputs, hardware, sizes)

@@ -9,6 +9,8 @@ from tensorsched.codegen.names import identifier
 from tensorsched.error import TVMError
 from tensorsched.runtime.processor import find_processor, vector_registers
 from tensorsched.target import BACK_ENDS, Target
+from tensorsched.tir.assembly import TensorMap
+from tensorsched.tir.expr import Var
 from tensorsched.tir.function import PrimFunc
 from tensorsched.transform.machine import lower_to_machine
 from tensorsched.transform.machine.unit import Function, Role, Unit
@@ -25,17 +27,19 @@ def _host_code(functions: list[Function], unit: Unit) -> abi.HostCode:
     return abi.HostCode(entry.language, source, identifier(entry.name), *_processor_names(unit.target))
 
 
+def _passed_as(parameter: Var) -> str:
+    return abi.TENSOR_MAP if type(parameter) is TensorMap else str(parameter.dtype)
+
+
 def _device_code(kernels: list[Function], unit: Unit) -> abi.DeviceCode | None:
     if not unit.target.is_gpu:
         return None
     described = tuple(
-        abi.Kernel(
-            identifier(each.name), tuple(str(p.dtype) for p in each.parameters), each.dynamic_shared_bytes
-        )
+        abi.Kernel(identifier(each.name), tuple(map(_passed_as, each.parameters)), each.dynamic_shared_bytes)
         for each in kernels
     )
     source = print_c(kernels, unit) if kernels else ""
-    return abi.DeviceCode(unit.target.kind.name, source, described, unit.target.arch)
+    return abi.DeviceCode(unit.target.kind.name, source, described, unit.arch)
 
 
 def _signature(unit: Unit) -> abi.Signature:

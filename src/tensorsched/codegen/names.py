@@ -33,7 +33,7 @@ _RESERVED_PATTERNS = (
     r"\w+_t|(as|make)_[a-z]+\d*|v(load|store)\d+",  # Library types, and functions that printers call.
     r"atom(ic)?_[a-z]+|atomic[A-Z]\w*[A-Za-z]",
     r"[A-Z][A-Z0-9]+_[A-Z0-9_]*[A-Z0-9]|M_[A-Z0-9]\w*[A-Za-z0-9]",  # Macros.
-    r"(cl|cles)_\w*[A-Za-z0-9]|cuda[A-Z]\w*[A-Za-z0-9]",
+    r"(cl|cles|ptx)_\w*[A-Za-z0-9]|cuda[A-Z]\w*[A-Za-z0-9]",
 )
 
 

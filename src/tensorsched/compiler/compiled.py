@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tensorsched import codegen
-from tensorsched.analysis.banks import WARP
 from tensorsched.compiler import arguments
 from tensorsched.compiler.arguments import (
     Group,
@@ -24,21 +23,21 @@ from tensorsched.compiler.arguments import (
 from tensorsched.compiler.code_generator import Tracing
 from tensorsched.compiler.errors import OutOfResources, compiling
 from tensorsched.compiler.source import Source
+from tensorsched.driver import without_tiles
 from tensorsched.error import TVMError, user_facing
 from tensorsched.language import dtypes
 from tensorsched.language.builder import Builder, activated
 from tensorsched.language.constants import constexpr
 from tensorsched.runtime import Module
-from tensorsched.runtime.processor import find_processor, vector_registers
 from tensorsched.target import Target
 from tensorsched.tir.axis import BLOCK_TAGS, IterVar
+from tensorsched.tir.blocks import Program
 from tensorsched.tir.expr import Var
 from tensorsched.tir.function import IRModule, PrimFunc
 from tensorsched.tir.stmt import AttrStmt, sequence
 from tensorsched.tir.walk import written_memory
 from tensorsched.transform.launches import device_limit_problems
 from tensorsched.transform.pipeline import lower_module, prepare_module
-from tensorsched.transform.tiles import tiles_on_cpu, tiles_on_gpu
 
 # Triton's launch options that tune its own compiler. They are accepted and change nothing.
 _IDLE_OPTIONS = (
@@ -96,14 +95,8 @@ def _trace(source: Source, kinds: Mapping[str, Any], debug: bool) -> tuple[PrimF
 
 @user_facing
 def _build(func: PrimFunc, target: Target, options: Options) -> tuple[PrimFunc, Module]:
-    if target.is_gpu:
-        is_cuda = target.kind.name == "cuda"
-        func = tiles_on_gpu(
-            func, min(WARP * options.num_warps, target.max_num_threads), is_cuda, options.num_stages
-        )
-    else:
-        func = tiles_on_cpu(func, *vector_registers(find_processor(*target.processor_names)))
-    lowered = lower_module(IRModule.from_expr(func), simple_mode=True)  # Its edges are already apart.
+    program = Program(func.body, options.num_warps, max(options.num_stages, 1))
+    lowered = lower_module(IRModule.from_expr(without_tiles(func.with_body(program), target)))
     if target.is_gpu and (problems := device_limit_problems(lowered["main"], target)):
         raise OutOfResources(f"{problems} Use smaller tiles.")
     func = prepare_module(lowered, target)["main"]

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsched.language import addresses, syntax
 from tensorsched.language.builder import Builder
 from tensorsched.language.core import described, is_number, made, tensor, to_tensor
-from tensorsched.tir.blocks import ANY_AXIS, Bind, fill, new_tile, reads, writes
+from tensorsched.tir.blocks import ANY_AXIS, STAGES, Bind, fill, new_tile, reads, writes
 from tensorsched.tir.dtype import BOOL, INT32, INT64
 from tensorsched.tir.expr import FALSE, TRUE, PrimExpr, Select, Var
 from tensorsched.tir.operators import const
@@ -246,7 +247,8 @@ def counted_loop(loop: Loop, name: str, bounds: syntax.range, enter: Enter, run_
     index = tensor(start + counter.astype(bounds.dtype.ir) * step, (), bounds.dtype)
 
     def close(head: list[Stmt], body: list[Stmt]) -> Stmt:
-        return For(counter, const(0), count, ForKind.SERIAL, sequence([*head, *body]))
+        depth = {} if bounds.stages is None else {STAGES: max(operator.index(bounds.stages), 1)}
+        return For(counter, const(0), count, ForKind.SERIAL, sequence([*head, *body]), annotations=depth)
 
     def run(values: Variables) -> Variables:
         enter({**values, name: index})

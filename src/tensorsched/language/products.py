@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from tensorsched.language.arithmetic import cast
@@ -54,5 +55,9 @@ def dot(
         raise TypeError(f"This dot gives {result} with shape {list(shape)}, but acc is {described(acc)}.")
     initial = operators.const(0, total.ir) if acc is None else cast(acc, total).expr
     operands, target = (_operand(a, AXES[0]), _operand(b, AXES[1])), new_tile(shape, total.ir, current().name)
-    current().emit(Gemm(shape, target, initial, *operands, depth))
+    precision = input_precision or (
+        "ieee" if allow_tf32 is False else os.environ.get("TRITON_F32_DEFAULT", "tf32")
+    )
+    is_rough = max_num_imprecise_acc is None if are_fp8 else precision.lower() == "tf32"
+    current().emit(Gemm(shape, target, initial, *operands, depth, is_rough))
     return cast(made(target, shape, total), result)

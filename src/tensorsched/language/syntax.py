@@ -29,7 +29,7 @@ class static_range:
 
 
 class range:
-    """A loop that runs in the kernel. Its options, such as `num_stages`, are hints."""
+    """A loop that runs in the kernel. `num_stages` is the depth of its pipeline, and other options are hints."""
 
     def __init__(
         self, arg1: Any, arg2: Any = None, step: Any = None, num_stages: Any = None, **hints: Any
@@ -38,6 +38,7 @@ class range:
         for each in bounds:
             if not each.dtype.is_int() or each.numel > 1:
                 raise TypeError(f"The bounds of a loop are single integers, but one is {described(each)}.")
+        self.stages = unwrapped(num_stages)
         self.dtype = functools.reduce(dtypes.common_dtype, (each.dtype for each in bounds))
         self.start, self.end, self.step = (cast(each.item(), self.dtype) for each in bounds)
 

@@ -157,4 +157,5 @@ class CudaGpu(Gpu):
             "max_threads": driver.get("cuFuncGetAttribute", _KERNEL_MAX_THREADS, function),
             "parameter_count": len(kernel.parameters),
             "is_float32": words_of([dtype == "float32" for dtype in kernel.parameters]),
+            "is_tensor_map": words_of([dtype == abi.TENSOR_MAP for dtype in kernel.parameters]),
         }

@@ -11,6 +11,7 @@ from tensorsched.error import TVMError
 from tensorsched.runtime import cache
 from tensorsched.runtime.accelerator import PLATFORMS, Kernels
 from tensorsched.runtime.devices import cuda
+from tensorsched.target import capability_of
 
 _ARCH_WITHOUT_GPU = "sm_90"
 _OPTIONS = ("-std=c++17", "--ftz=false")
@@ -29,12 +30,11 @@ def _compiler() -> Any:
     return nvrtc
 
 
-def _capability(arch: str) -> int:
-    """90 for sm_90 and for sm_90a."""
-    match = re.fullmatch(r"sm_(\d+)[a-z]?", arch)
-    if match is None:
-        raise TVMError(f"Unknown CUDA architecture {arch!r}. Write one such as -arch=sm_80.")
-    return int(match[1])
+def resolved_arch(written: str) -> str:
+    """What a target's `-arch` stands for. Without one it is this machine's GPU."""
+    if written:
+        return written
+    return f"sm_{cuda().compute_version.replace('.', '')}" if cuda().exist else _ARCH_WITHOUT_GPU
 
 
 def _compile(code: abi.DeviceCode, arch: str) -> dict[str, bytes]:
@@ -43,7 +43,7 @@ def _compile(code: abi.DeviceCode, arch: str) -> dict[str, bytes]:
         raise PLATFORMS[abi.CUDA].missing("CuPy and NVRTC, which compile it")
     # Programs name architectures that NVRTC has since dropped. Their source suits any later one.
     oldest = min(nvrtc.getSupportedArchs())
-    arch = arch if _capability(arch) >= oldest else f"sm_{oldest}"
+    arch = arch if capability_of(arch) >= oldest else f"sm_{oldest}"
     options = [f"-arch={arch}", *_OPTIONS]
 
     def compile() -> bytes:
@@ -67,31 +67,28 @@ def _compile(code: abi.DeviceCode, arch: str) -> dict[str, bytes]:
 class CudaKernels(Kernels):
     """Its binaries are machine code under names such as "sm_90", and "ptx"."""
 
-    def _default_arch(self) -> str:
-        if self.code.arch:
-            return self.code.arch
-        return f"sm_{cuda().compute_version.replace('.', '')}" if cuda().exist else _ARCH_WITHOUT_GPU
-
     def compile_ahead(self, required: bool = False) -> None:
         if self.code.kernels and not self.binaries and (required or _compiler() is not None):
-            self.binaries = _compile(self.code, self._default_arch())
+            self.binaries = _compile(self.code, resolved_arch(self.code.arch))
 
     def image_for(self, capability: int) -> bytes:
         """What a device of this compute capability should load."""
         if not self.code.kernels:
             return b""
-        if self.code.arch and _capability(self.code.arch) > capability:
+        needed = capability_of(self.code.arch) if self.code.arch else 0
+        # A name such as sm_90a allows instructions that no other generation has.
+        if needed > capability or (self.code.arch.endswith("a") and needed != capability):
             raise TVMError(
                 f"{self.program.name} is built for {self.code.arch}, but this GPU is sm_{capability}. Build "
                 "it for plain 'cuda' to run it here."
             )
         for arch, binary in list(self.binaries.items()):
-            if arch != "ptx" and _capability(arch) == capability:
+            if arch != "ptx" and capability_of(arch) == capability:
                 return binary
         if "ptx" in self.binaries and _compiler() is None:
             return self.binaries["ptx"]  # The driver compiles it for any later GPU.
-        named = self.code.arch and _capability(self.code.arch) == capability
-        return next(iter(_compile(self.code, self.code.arch if named else f"sm_{capability}").values()))
+        arch = self.code.arch if needed == capability else f"sm_{capability}"
+        return next(iter(_compile(self.code, arch).values()))
 
     def resources(self) -> tuple[int, int]:
         """The most registers of a thread and shared bytes of a block, or ones if nothing is compiled."""

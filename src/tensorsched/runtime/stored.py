@@ -21,7 +21,7 @@ from tensorsched.runtime.function import Function, kernels_of
 from tensorsched.runtime.processor import Needs, find_processor, needs_of, why_unmet
 from tensorsched.tir.dtype import DataType
 
-FORMAT = 1
+FORMAT = 2  # The second has tensor maps among the parameters of kernels.
 MARK = b"\xfftensorsched function\xff"  # No text can hold it, as it is not UTF-8.
 _ELF_HEADER, _ELF_OBJECT = struct.Struct("4s12xH22xQ10xHH"), 1
 

@@ -2,6 +2,7 @@
 
 from tensorsched.paths import lazy_names
 from tensorsched.te import broadcast, schedule
+from tensorsched.te.contraction import gemm_block
 from tensorsched.te.define import (
     compute,
     extern,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from tensorsched.arith import ZERO, Facts, Form
@@ -14,7 +14,15 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar, Range
 from tensorsched.tir.expr import TRUE, PrimExpr, ProducerLoad, Reduce, Var
 from tensorsched.tir.operators import all_of
-from tensorsched.tir.traverse import fold_expr, post_order, rebuilt, substitute_expr, touches_memory
+from tensorsched.tir.traverse import (
+    Task,
+    fold_expr,
+    post_order,
+    rebuilt,
+    run,
+    substitute_expr,
+    touches_memory,
+)
 
 
 class Parts(NamedTuple):
@@ -26,7 +34,7 @@ class Parts(NamedTuple):
     finisher_domain: list[PrimExpr]
 
 
-def _derived(op: ComputeOp, name: str, axis: Sequence[IterVar], body: Sequence[PrimExpr]) -> ComputeOp:
+def derived(op: ComputeOp, name: str, axis: Sequence[IterVar], body: Sequence[PrimExpr]) -> ComputeOp:
     derived = ComputeOp(name, op.tag, op.attrs, axis, body)
     derived.span = op.span
     return derived
@@ -35,6 +43,28 @@ def _derived(op: ComputeOp, name: str, axis: Sequence[IterVar], body: Sequence[P
 def copy_of(tensor: Tensor, name: str) -> Tensor:
     axis = [IterVar(Range(extent), f"ax{n}", IterVar.DataPar) for n, extent in enumerate(tensor.shape)]
     return ComputeOp(name, "", None, axis, [tensor(*axis)]).output(0)
+
+
+def is_elementwise(stage: Stage) -> bool:
+    return isinstance(stage.op, ComputeOp) and stage.op.reduction is None and not stage.domain
+
+
+def expanded(schedule: Any, value: PrimExpr, is_wanted: Callable[[Stage], Any]) -> PrimExpr:
+    """`value` with the bodies of the elementwise stages that `is_wanted` picks in the place of their loads."""
+    done: dict[int, tuple[PrimExpr, PrimExpr]] = {}
+
+    def visit(root: PrimExpr) -> Task[PrimExpr]:
+        node: Any
+        for node in post_order(root, enter=lambda each: each.reads and id(each) not in done):
+            new = rebuilt(node, [done.get(id(each), (each, each))[1] for each in node.operands])
+            stage = schedule[node.producer] if type(node) is ProducerLoad else None
+            if stage is not None and is_elementwise(stage) and is_wanted(stage):
+                values = {axis.var: index for axis, index in zip(stage.op.axis, new.operands, strict=True)}
+                new = yield visit(substitute_expr(stage.op.body[node.producer.value_index], values))
+            done[id(node)] = (node, new)
+        return done.get(id(root), (root, root))[1]
+
+    return run(visit(value))
 
 
 def loads_of(op: Any, tensors: Collection[Tensor]) -> list[ProducerLoad]:
@@ -54,7 +84,7 @@ def redirected(op: Any, tensors: Collection[Tensor], loads: Collection[ProducerL
     def redirect(node: PrimExpr, operands: list[PrimExpr]) -> PrimExpr:
         return ProducerLoad(cache, operands) if id(node) in chosen else rebuilt(node, operands)
 
-    return _derived(op, op.name, op.axis, [fold_expr(value, redirect, touches_memory) for value in op.body])
+    return derived(op, op.name, op.axis, [fold_expr(value, redirect, touches_memory) for value in op.body])
 
 
 def _with_axes(facts: Facts, axes: Sequence[IterVar]) -> Facts:
@@ -114,13 +144,13 @@ def cached(stage: Stage, name: str) -> Parts:
         else value
         for value in body
     ]
-    worker = _derived(op, name, list(leaves.axes.values()), body)
+    worker = derived(op, name, list(leaves.axes.values()), body)
     facts = _with_axes(leaves.outside, op.axis)
     positions = leaf_positions(
         facts, leaves.relations, leaves.extents, {axis: Form.of(axis.var) for axis in op.axis}
     )
     indices = [facts.expr(positions.get(leaf, ZERO)) for leaf in leaves.axes]
-    finisher = _derived(op, op.name, op.axis, [tensor(*indices) for tensor in worker.outputs])
+    finisher = derived(op, op.name, op.axis, [tensor(*indices) for tensor in worker.outputs])
     domain = leaves.guards + [substitute_expr(condition, values) for condition in stage.domain]
     return Parts(worker, domain, finisher, stage.domain)
 
@@ -157,7 +187,7 @@ def factored(stage: Stage, loop: IterVar, factor_axis: int) -> Parts:
     ]
     everything = [Reduce(reduction.combiner, source, others, condition, n) for n in range(len(source))]
     axis = inserted(op.axis, IterVar(Range(extent), partial.var, IterVar.DataPar))
-    worker = _derived(op, f"{op.name}.rf", axis, everything)
+    worker = derived(op, f"{op.name}.rf", axis, everything)
 
     fresh = [IterVar(each.dom, Var(f"{each}.v", each.dtype), IterVar.DataPar) for each in op.axis]
     renamed = {old.var: new.var for old, new in zip(op.axis, fresh, strict=True)}
@@ -167,4 +197,4 @@ def factored(stage: Stage, loop: IterVar, factor_axis: int) -> Parts:
     combiner = laws.combiner_of_partials(reduction.combiner)
     body = [Reduce(combiner, partials, [across], TRUE, value.value_index, init) for value in op.body]
     domain = [substitute_expr(each, renamed) for each in stage.domain]
-    return Parts(worker, stage.domain, _derived(op, op.name, fresh, body), domain)
+    return Parts(worker, stage.domain, derived(op, op.name, fresh, body), domain)

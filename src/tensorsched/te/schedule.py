@@ -11,6 +11,7 @@ from tensorsched.error import refusing
 from tensorsched.te import dataflow
 from tensorsched.te.define import refusal
 from tensorsched.te.operation import ComputeOp, ExternOp, Operation, ScanOp
+from tensorsched.te.rolling import Softmax
 from tensorsched.te.script import Script, Step, primitive
 from tensorsched.te.stage import Stage
 from tensorsched.te.tensor import Tensor
@@ -176,6 +177,28 @@ class Schedule:
         parts = dataflow.factored(stage, stage.leaf(axis, "factor"), factor_axis)
         self._divide(stage, parts, "")
         return parts.worker.outputs if parts.worker.num_outputs > 1 else parts.worker.output(0)
+
+    @primitive
+    def roll(self, tensor: Tensor) -> Tensor:
+        """Compute a sum with softmax weights in one pass over its scores, in a new stage.
+
+        `tensor` sums `exp(score - peak) * value`, where `peak` is the `te.max` of those scores. The new
+        stage carries the peak, this sum and the sum of the weights along that axis. The old one finishes.
+        """
+        stage = self[tensor]
+        softmax = Softmax(stage)
+        if softmax.term is None or stage.relations:
+            raise stage.refusal(
+                "roll needs an unscheduled te.sum over one fixed range, with no `where`, whose terms have a "
+                "factor `te.exp(score - peak)`. `peak` must be the te.max of the same scores over that range."
+            )
+        worker, readers = softmax.rolled()
+        self._insert(worker, stage, False, "").derived_from = worker
+        stage.restart(readers[stage])
+        for reader, op in readers.items():
+            reader.op = reader.derived_from = op
+            self.stage_map[op] = reader
+        return worker.output(0)
 
     @primitive
     def specialize(self, condition: Any) -> Schedule:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from tensorsched.error import TVMError, located, user_facing, user_span
+from tensorsched.te.contraction import GemmBlock
 from tensorsched.te.operation import Operation
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.axis import IterVar
@@ -134,6 +135,8 @@ class Script:
             return self._expression(value, step)
         if value is None or isinstance(value, str | int | float) or hasattr(value, "item"):
             return repr(value.item() if hasattr(value, "item") else value)
+        if isinstance(value, GemmBlock):
+            return repr(value)
         if value in self.names:
             return self.names[value]
         if isinstance(value, IterVar):

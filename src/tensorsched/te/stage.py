@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorsched.error import Span, TVMError, located, user_span
 from tensorsched.te import laws, layout
+from tensorsched.te.contraction import GemmBlock
 from tensorsched.te.operation import ComputeOp, ScanOp
 from tensorsched.te.relations import Fuse, Relation, Split
 from tensorsched.te.script import primitive
@@ -27,7 +28,8 @@ class Marks(NamedTuple):
 
     kind: ForKind = ForKind.SERIAL
     thread: IterVar | None = None
-    intrinsic: TensorIntrin | None = None
+    intrinsic: TensorIntrin | GemmBlock | None = None
+    stages: int = 0
     pragmas: tuple[tuple[str, PrimExpr], ...] = ()
     prefetches: tuple[tuple[Tensor, PrimExpr], ...] = ()
     span: Span | None = None
@@ -95,7 +97,7 @@ class Stage:
     def require_replaceable(self, axes: Sequence[IterVar], action: str) -> None:
         for axis in axes:
             marks = self.marks.get(axis, Marks())
-            if marks.thread is not None or marks.intrinsic:
+            if marks.thread is not None or marks.intrinsic or marks.stages:
                 raise self.refusal(
                     f"cannot {action} {axis}, which is bound or tensorized. {action.capitalize()} it first."
                 )
@@ -240,11 +242,22 @@ class Stage:
             raise self.refusal("env_threads applies only to a scan. Use bind.")
 
     @primitive
-    def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin) -> None:
-        """Replace a loop and all inside it with an intrinsic that is declared to compute the same."""
-        if not isinstance(self.op, ComputeOp) or not hasattr(tensor_intrin, "reduce_update"):
-            raise self.refusal("tensorize needs a te.compute stage and the result of te.decl_tensor_intrin.")
+    def tensorize(self, var: IterVar, tensor_intrin: TensorIntrin | GemmBlock) -> None:
+        """Replace a loop and all inside it with a gemm block, or an intrinsic that computes the same."""
+        is_intrinsic = isinstance(tensor_intrin, GemmBlock) or hasattr(tensor_intrin, "reduce_update")
+        if not isinstance(self.op, ComputeOp) or not is_intrinsic:
+            raise self.refusal(
+                "tensorize needs a te.compute stage and the result of te.decl_tensor_intrin or te.gemm_block."
+            )
         self._mark(self.leaf(var, "tensorize"), intrinsic=tensor_intrin)
+
+    @primitive
+    def pipeline(self, var: IterVar, depth: int) -> None:
+        """In a loop around a gemm block, hold the operands of `depth` iterations, and load them ahead."""
+        axis = self.leaf(var, "pipeline")
+        if type(convert(depth)) is not IntImm or not 1 <= int(depth) <= 16:
+            raise self.refusal(f"cannot pipeline {axis} {depth} deep. Give a constant from 1 to 16.")
+        self._mark(axis, stages=int(depth))
 
     @primitive
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:

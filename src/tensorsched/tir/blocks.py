@@ -1,4 +1,4 @@
-"""Block statements, which work on whole tiles. `transform/tiles` turns them into loops or threads.
+"""Block statements, which work on whole tiles. `transform.programs` turns them into loops or threads.
 
 A tile is a buffer in the scope "tile", whose extents are powers of two. It needs no `Allocate`. A block
 statement runs once for each element of its `shape`, in any order, and names that element by `AXES`. These are
@@ -25,6 +25,7 @@ Shape = tuple[int, ...]
 AXES = tuple(Var("jih"[n] if n < 3 else f"axis{n}") for n in range(MAX_RANK))
 DEPTH = Var("k")  # The axis that a `Gemm` sums over.
 ANY_AXIS = frozenset([*AXES, DEPTH])
+STAGES = "stages"
 
 
 def axes_of(shape: Sequence[Any]) -> tuple[Var, ...]:
@@ -128,6 +129,22 @@ class Gemm(Block):
     a: PrimExpr
     b: PrimExpr
     depth: int
+    is_rough: bool = False  # Whether float32 may be cut to TF32, and sums of 8-bit floats to fewer bits.
+    is_weighting: bool = False  # Whether `a` is float32 of at most about 1, and `b` a float of 16 bits.
+
+
+@statement
+class Program(Stmt):
+    """Block statements, inside the thread scopes of their grid if they have one."""
+
+    child_fields = ("body",)
+    body: Stmt
+    warps: int  # That work on each statement together, on a GPU.
+    stages: int  # How many iterations' tiles a loop holds at once, unless its annotation `STAGES` says.
+
+
+def has_programs(root: Stmt) -> bool:
+    return any(type(stmt) is Program for stmt in statements(root))
 
 
 def store_to(place: BufferLoad, value: PrimExpr) -> BufferStore:

@@ -79,6 +79,7 @@ _PURE = (
     "likely",
     "any_lane",  # Whether a bool vector holds a true.
     "address_of",  # (load): where it would read. It reads nothing.
+    "shared_address",  # (data): where shared memory starts, as the uint32 that PTX takes.
     "call_pure_extern",  # (name, ...)
     "function_address",  # (name) of another function of the module, as an int64.
     "packed_array",  # (address_of its first element, extents..., strides...): an argument of call_packed.

@@ -267,6 +267,16 @@ def logical_not(condition: Any) -> PrimExpr:
     return condition.a if type(condition) is nodes.Not else nodes.Not(condition)
 
 
+def negated(condition: Any) -> PrimExpr:
+    """`logical_not`, taken through `or` and into comparisons of integers."""
+    opposites = {nodes.LT: nodes.GE, nodes.GE: nodes.LT, nodes.LE: nodes.GT, nodes.GT: nodes.LE}
+    if type(condition) is nodes.Or:
+        return all_of(*map(negated, condition.operands))
+    if type(condition) in opposites and condition.a.dtype.is_integer:
+        return opposites[type(condition)](*condition.operands)
+    return logical_not(condition)
+
+
 def conjuncts(condition: PrimExpr) -> list[PrimExpr]:
     """The conditions that `all_of` would join into `condition`."""
     found, pending = [], [condition]

@@ -173,6 +173,8 @@ class _Printer:
             case blocks.Bind():
                 self.define(stmt.var)
                 return f"{self.name(stmt.var)} = {self.expr(stmt.value)}"
+            case blocks.Program():
+                return f"with tiles(warps={stmt.warps}, stages={stmt.stages}):"
             case blocks.Block():
                 return self._block(stmt)
         return ""

@@ -28,10 +28,12 @@ from tensorsched.tir.stmt import (
     sequence,
 )
 from tensorsched.tir.traverse import Task, post_order, run, touches_memory
-from tensorsched.tir.walk import bound_variable, escaping_memory, map_children, statements
+from tensorsched.tir.walk import bound_variable, escaping_memory, map_children, rewrite, statements
 
 UNIFORM = "local.uniform"  # The scope of a value that all threads of a block hold alike.
-_UNHINDERED = "unhindered_writes"
+# Shared memory that tensor cores and the copy engine work on. Whoever allocates it orders its accesses.
+SWIZZLED = "shared.swizzled"
+_UNHINDERED, _TEAM = "unhindered_writes", "team"
 
 
 def unhindered(body: Stmt) -> Stmt:
@@ -39,12 +41,21 @@ def unhindered(body: Stmt) -> Stmt:
     return AttrStmt("shared", _UNHINDERED, const(1), body)
 
 
+def teams(is_member: PrimExpr, count: int, body: Stmt, others: Stmt) -> Stmt:
+    """Whole warps of `count` threads run `body` and wait only for each other. `others` has no barrier."""
+    return AttrStmt("threads", _TEAM, const(count), IfThenElse(is_member, body, others))
+
+
 def is_barrier(stmt: Stmt) -> bool:
     return type(stmt) is Evaluate and is_call(stmt.value, "tir.tvm_storage_sync")
 
 
+def _of_team(stmt: Any, count: PrimExpr) -> Stmt:
+    return Evaluate(stmt.value.with_operands(["team", count])) if is_barrier(stmt) else stmt
+
+
 def _is_shared(data: Var) -> bool:
-    return data.scope.startswith("shared")
+    return data.scope.startswith("shared") and data.scope != SWIZZLED
 
 
 def _shared_loads(stmt: Stmt) -> list[BufferLoad]:
@@ -160,6 +171,10 @@ class Barriers:
     def visit(self, stmt: Any, guards: tuple[PrimExpr, ...], waits: bool) -> Task[tuple[Stmt, Flow]]:
         if is_barrier(stmt):
             return stmt, _BARRIER
+        if type(stmt) is AttrStmt and stmt.attr_key == _TEAM:
+            body, flow = yield self.visit(stmt.body.children[0], guards, waits)
+            body = rewrite(body, {Evaluate: lambda each: _of_team(each, stmt.value)})
+            return stmt.body.with_children([body, stmt.body.children[1]]), flow
         if type(stmt) is SeqStmt:
             parts, flow = [], Flow()
             for child in stmt.seq:

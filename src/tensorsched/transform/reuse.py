@@ -33,6 +33,7 @@ from tensorsched.tir.walk import (
     statements,
     substitute_stmt,
 )
+from tensorsched.transform.barriers import SWIZZLED
 
 # Below these sizes a buffer is left alone: on a CPU it may live in registers, and in shared memory the
 # barrier that sharing needs costs more than the bytes.
@@ -113,7 +114,7 @@ def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
 def _pool(allocation: Allocate) -> object:
     """A key that is equal for allocations that can share memory."""
     size, scope = allocation.constant_bytes, allocation.buffer_var.scope
-    if scope.startswith("local") or (size is not None and size <= _SMALL_IN_KERNEL):
+    if scope.startswith("local") or scope == SWIZZLED or (size is not None and size <= _SMALL_IN_KERNEL):
         return allocation.buffer_var
     return allocation.dtype, scope, tuple(map(id, allocation.extents)) if size is None else ()
 

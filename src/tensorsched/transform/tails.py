@@ -30,9 +30,10 @@ from tensorsched.tir.expr import (
     is_call,
 )
 from tensorsched.tir.function import PrimFunc
-from tensorsched.tir.operators import all_of, conjuncts, is_const
+from tensorsched.tir.operators import all_of, conjuncts, const, is_const
 from tensorsched.tir.stmt import (
     Allocate,
+    AttrStmt,
     BufferStore,
     For,
     ForKind,
@@ -187,7 +188,21 @@ def _has_filling_at_edge(stmt: Any, facts: Facts) -> bool:
     return False
 
 
+_APART = "edges_apart"
+
+
+def with_edges_apart(body: Stmt) -> Stmt:
+    """Tell this pass to leave `body` as it is."""
+    return AttrStmt("tiles", _APART, const(1), body)
+
+
+def _is_apart(stmt: Stmt) -> bool:
+    return type(stmt) is AttrStmt and stmt.attr_key == _APART
+
+
 def _version(stmt: Any, facts: Facts, settled: frozenset[Form], in_kernel: bool) -> Task[Stmt]:
+    if _is_apart(stmt):
+        return stmt
     if _is_tile(stmt) and (type(stmt) is not Allocate or _has_filling_at_edge(stmt, facts)):
         margins = {edge: least for edge, least in _full_margins(stmt, facts).items() if edge not in settled}
         is_full = all_of(*map(facts.is_nonnegative, _strictest(facts, margins.values())))
@@ -240,6 +255,8 @@ def _at_best(forms: list[Form], facts: Facts, stmt: Stmt, variable: Var) -> list
 def _trim(
     stmt: Any, facts: Facts, lanes: frozenset[Var], threads: frozenset[Var]
 ) -> Task[tuple[Stmt, Needs]]:
+    if _is_apart(stmt):
+        return stmt, {None: []}
     variable, kind = bound_variable(stmt), type(stmt)
     if kind is For and stmt.kind is ForKind.VECTORIZED:
         lanes |= {stmt.loop_var}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from tensorsched.codegen.c_family.assembly import print_instruction
 from tensorsched.codegen.c_family.dialects import DIALECTS
 from tensorsched.codegen.c_family.functions import FunctionPrinter
 from tensorsched.codegen.names import Names, identifier
@@ -29,4 +30,8 @@ def print_c(functions: list[Function], unit: Unit) -> str:
     imports = list(unit.imports["pragma_import_c"])
     imported = _words(" ".join(imports))
     prototypes = "\n".join(text for name, text in printer.prototypes.items() if name not in imported)
-    return "\n\n".join(filter(None, [*helpers, *imports, prototypes, code])) + "\n"
+    wrappers = [
+        print_instruction(name, op.attrs["instruction"], dialect.types)
+        for op, name in printer.instructions.items()
+    ]
+    return "\n\n".join(filter(None, [*helpers, *wrappers, *imports, prototypes, code])) + "\n"

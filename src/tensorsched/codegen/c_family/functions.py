@@ -9,6 +9,7 @@ from tensorsched.codegen.c_family.values import Pointer, ValuePrinter
 from tensorsched.codegen.names import Names, identifier
 from tensorsched.codegen.refusals import cannot_print
 from tensorsched.tir import stmt as nodes
+from tensorsched.tir.assembly import TensorMap
 from tensorsched.tir.axis import THREAD_TAGS
 from tensorsched.tir.dtype import HANDLE, VOID
 from tensorsched.tir.expr import LT, IntImm, Var
@@ -61,7 +62,8 @@ class FunctionPrinter(ValuePrinter):
             return ""
         x, y, z = (max(int(extent), 1) for extent in extents)
         bounds = ", ".join(str(bound) for bound in (x * y * z, function.resident_blocks) if bound)
-        return self.dialect.block_shape.format(x=x, y=y, z=z, bounds=bounds)
+        cluster = f" __cluster_dims__({function.cluster_blocks}, 1, 1)" * (function.cluster_blocks > 1)
+        return self.dialect.block_shape.format(x=x, y=y, z=z, bounds=bounds) + cluster
 
     def _declared(self, variable: Var, scope: str = "global", qualifier: str = "") -> str:
         """The type and the new name of `variable`."""
@@ -75,6 +77,8 @@ class FunctionPrinter(ValuePrinter):
         return " ".join(filter(None, (kind, qualifier, self.names.define(variable))))
 
     def _parameter(self, variable: Var, function: Function) -> str:
+        if type(variable) is TensorMap:
+            return f"const __grid_constant__ TensorMap {self.names.define(variable)}"
         restrict = self.dialect.restrict if self.unit.is_sole_pointer(variable, function) else ""
         return "const " * (variable in function.read_only) + self._declared(variable, qualifier=restrict)
 

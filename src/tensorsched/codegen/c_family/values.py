@@ -12,8 +12,10 @@ from tensorsched.codegen.c_family.dialects import Dialect
 from tensorsched.codegen.names import Names, identifier
 from tensorsched.codegen.refusals import cannot_print
 from tensorsched.tir import expr as nodes
+from tensorsched.tir.assembly import TensorMap
 from tensorsched.tir.dtype import HANDLE, INT64, VOID, DataType
 from tensorsched.tir.expr import IntImm, PrimExpr, Var, is_call
+from tensorsched.tir.intrinsic import Op
 from tensorsched.transform.machine.calls import EXTERNAL_CALLS
 from tensorsched.transform.machine.rewriting import integer_like
 
@@ -59,6 +61,7 @@ class ValuePrinter:
         self.dialect, self.names = dialect, names
         self.pointers: dict[Var, Pointer] = {}  # How each was declared.
         self.prototypes: dict[str, str] = {}
+        self.instructions: dict[Op, str] = {}  # With the names of their functions.
 
     def type_of(self, dtype: DataType) -> str:
         return self.pointer_type(Pointer("global", VOID)) if dtype is HANDLE else self.dialect.types[dtype]
@@ -101,6 +104,8 @@ class ValuePrinter:
 
     def code(self, node: Any) -> Code:
         kind = type(node)
+        if kind is TensorMap:
+            return self._cast(self.type_of(INT64), (f"&{self.names[node]}", Level.UNARY))
         if isinstance(node, Var):
             return self.names[node], Level.ATOM
         if kind in _OPERATORS:
@@ -224,8 +229,18 @@ class ValuePrinter:
         text = _quoted(layout.value.replace("ll", self.dialect.long_suffix.lower()))
         return self.dialect.calls["print"].format(", ".join([text, *map(self.text, values)])), Level.ATOM
 
+    def _instruction(self, node: Any) -> Code:
+        if self.dialect.name != "cuda":
+            raise cannot_print(node, self.dialect.name)
+        if node.op not in self.instructions:
+            count = sum(op.name == node.op.name for op in self.instructions)
+            self.instructions[node.op] = node.op.name.replace(".", "_") + f"_{count}" * (count > 0)
+        return self._applied(self.instructions[node.op], node.args)
+
     def _call(self, node: Any) -> Code:
         name, arguments = node.op.name, node.args
+        if node.op.get_attr("instruction"):
+            return self._instruction(node)
         if name in _OPERATORS:
             return self._operator(name, node)
         if name in EXTERNAL_CALLS:
@@ -245,7 +260,8 @@ class ValuePrinter:
             case "copy_lanes":
                 return self._wide_copy(arguments[0], arguments[1], arguments[2].value)
             case "tvm_storage_sync" if arguments[0].value in self.dialect.barriers:
-                return self.dialect.barriers[arguments[0].value], Level.ATOM
+                barrier = self.dialect.barriers[arguments[0].value]
+                return barrier.format(*map(self.text, arguments[1:])), Level.ATOM
             case "atomic":
                 return self._atomic(node)
             case "fence":

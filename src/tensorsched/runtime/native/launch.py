@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from tensorsched.abi import TensorMap
 from tensorsched.runtime.native.records import SIZES, THREADS, Call, Failure, Site, fail
 from tensorsched.runtime.native.words import Record, Words, c, int32, narrow_float
 
 DRIVER_FUNCTIONS = (
     *("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel"),
-    *("cuMemAllocFromPoolAsync", "cuMemFreeAsync"),
+    *("cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuTensorMapEncodeTiled"),
 )
+_MAP_WORDS, _MAP_ALIGNMENT = 16, 64
+_PROMOTE_128_BYTES = 2  # What a miss in the L2 cache fetches.
 
 
 class CudaKernel(Record):
@@ -17,6 +20,7 @@ class CudaKernel(Record):
     max_threads: int
     parameter_count: int
     is_float32: Words
+    is_tensor_map: Words
 
 
 class CudaSite(Site):
@@ -36,6 +40,26 @@ def switch_to(context: int) -> int:
     return current[0]
 
 
+def encode_tensor_map(encoded: Words, words: Words) -> int:
+    rank = words[TensorMap.RANK]
+    size = words[TensorMap.ELEMENT_BYTES]
+    swizzle = words[TensorMap.SWIZZLE_BYTES]
+    extents = words.at(TensorMap.AXES)
+    box = Words.allocate(rank)  # The driver reads these two in halves of words.
+    steps = Words.allocate(rank)
+    for axis in range(rank):
+        extent = extents[2 * rank + axis]
+        box[axis >> 1] = box[axis >> 1] | extent << 32 if axis & 1 else extent
+        steps[axis] = 1 << 32 | 1
+    kind = 4 if size == 8 else size >> 1  # The driver's numbers for unsigned integers, and for swizzles.
+    mode = 3 if swizzle == 128 else swizzle >> 5
+    address = words[TensorMap.ADDRESS]
+    strides = extents.at(rank + 1)
+    return c.cuTensorMapEncodeTiled(
+        encoded, kind, rank, address, extents, strides, box, steps, 0, mode, _PROMOTE_128_BYTES, 0
+    )
+
+
 def launch(call: Call, number: int, words: Words) -> int:
     site = CudaSite(call.site)
     for axis in range(SIZES):
@@ -50,12 +74,21 @@ def launch(call: Call, number: int, words: Words) -> int:
         return fail(call, Failure.LAUNCH_SHAPE, THREADS, threads)
     values = Words.allocate(kernel.parameter_count)
     pointers = Words.allocate(kernel.parameter_count)
+    maps = Words.allocate((kernel.parameter_count + 1) * _MAP_WORDS)
+    maps = Words(maps + _MAP_ALIGNMENT - 1 & -_MAP_ALIGNMENT)
+    previous = switch_to(site.context)
     for index in range(kernel.parameter_count):
         # The driver reads as many bytes as the parameter has, which are the word's low ones.
         word = words[SIZES + index]
         values[index] = narrow_float(word) if kernel.is_float32[index] else word
         pointers[index] = values.at(index)
-    previous = switch_to(site.context)
+        if kernel.is_tensor_map[index]:
+            pointers[index] = maps.at(index * _MAP_WORDS)
+            if Words(word)[TensorMap.IS_USED]:
+                code = int32(encode_tensor_map(Words(pointers[index]), Words(word)))
+                if code:
+                    switch_to(previous)
+                    return fail(call, Failure.LAUNCH, number, code)
     code = c.cuLaunchKernel(
         kernel.function,
         words[0],

@@ -97,7 +97,7 @@ def lower_schedule(schedule: Schedule, args: Sequence[Any], binds: Mapping[Tenso
             message = f"{reader.name} reads {stage.name}, which is not among the arguments."
             raise TVMError(located(message, stage.op.span))
     builder = Builder(Memory(graph, planner.plans, buffers), planner.attached_at())
-    body = builder.program(reversed(planner.plans.values()))
+    body = builder.program(list(reversed(planner.plans.values())))
     if graph.has_checks:
         body = lower_checks(body, graph.sizes.facts)
     for condition, message in reversed(dict.fromkeys([*requirements, *graph.requirements])):

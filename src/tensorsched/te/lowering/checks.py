@@ -107,7 +107,9 @@ def _at_every_point(definition: Definition, context: Context, margin: Form) -> P
     ):
         return None
     least = Sweep(inside, loops, loops).span(margin).base
-    if inside.nonnegative(-least - 1):
+    # A read that is never right is refused at once, unless sizes other than zero can leave it out.
+    filled = facts.with_nonnegative(*(Form.of(size) - 1 for x in loops.values() for size in x.variables))
+    if inside.nonnegative(-least - 1) and all(filled.nonnegative(x - 1) for x in loops.values()):
         return FALSE
     return any_of(*(facts.is_nonnegative(-extent) for extent in loops.values()), facts.is_nonnegative(least))
 

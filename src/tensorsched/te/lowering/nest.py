@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorsched.arith import ONE, Facts, Form
 from tensorsched.te import laws
+from tensorsched.te.lowering.blocks import BlockKernel, kernels_of
 from tensorsched.te.lowering.loops import Loop, private_tags
 from tensorsched.te.lowering.plan import ComputePlan, Plan, ScanPlan
 from tensorsched.te.lowering.prefetch import prefetches
@@ -16,6 +17,7 @@ from tensorsched.te.lowering.views import Views
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.assign import assign
 from tensorsched.tir.axis import IterVar, Range
+from tensorsched.tir.blocks import STAGES
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, BufferLoad, Call, PrimExpr, ProducerLoad, Var, is_call
 from tensorsched.tir.operators import DIVISIONS, all_of, conjuncts, const
@@ -47,10 +49,15 @@ class Builder:
         self._realized: set[Tensor] = set()
         self._built: dict[Plan, tuple[list[Buffer], Stmt]] = {}
 
-    def program(self, plans: Iterable[Plan]) -> Stmt:
+    def program(self, plans: Sequence[Plan]) -> Stmt:
         """All stages, given producers first: what is attached to a stage is then ready before it."""
+        kernels = {}
+        for root, members in kernels_of(plans).items():
+            kernels.update(dict.fromkeys(members, BlockKernel(self, root, members)))
         for plan in plans:
-            self._built[plan] = (self._new_buffers(plan), self._stage(plan))
+            kernel = kernels.get(plan)
+            buffers = self._new_buffers(plan) if kernel is None or plan is kernel.root else []
+            self._built[plan] = (buffers, kernel.statement(plan) if kernel else self._stage(plan))
         return self.inside(None, NOTHING)
 
     def inside(self, site: Loop | None, body: Stmt) -> Stmt:
@@ -108,7 +115,8 @@ class Builder:
                 thread = IterVar(None, loop.variable, IterVar.ThreadIndex, loop.tag)
                 body = AttrStmt(thread, "virtual_thread", extent, body, span=span)
             elif not loop.tag and loop.extent != ONE:
-                body = For(loop.variable, const(0), extent, loop.marks.kind, body, span=span)
+                depth = {STAGES: loop.marks.stages} if loop.marks.stages else {}
+                body = For(loop.variable, const(0), extent, loop.marks.kind, body, None, depth, span=span)
             for name, value in reversed(loop.marks.pragmas):
                 body = AttrStmt(loop.axis, f"pragma_{name}", value, body, span=span)
             if loop is plan.opening and plan.kernel and not loop.is_reduction:

@@ -61,6 +61,8 @@ PASSES: tuple[tuple[Callable[[Function, Unit], Function], tuple[str, ...]], ...]
 
 def lower_to_machine(func: PrimFunc, target: Target, vector_bytes: Callable[[], int]) -> Unit:
     unit = Unit(str(func.attrs["global_symbol"]), target, vector_bytes)
+    unit.arch = func.attrs.get("arch", unit.arch)
+    unit.alignments.update(func.attrs.get("alignments", {}))
     bind_arguments(func, unit, "c" if target.kind.name == "c" else "llvm")
     for lower, languages in PASSES:
         # A function that a pass outlines joins in from the next pass on.

@@ -12,7 +12,7 @@ from tensorsched.tir.stmt import AttrStmt, Stmt, is_thread_scope
 from tensorsched.tir.traverse import rebuilt, substitute_expr
 from tensorsched.tir.walk import rewrite
 from tensorsched.transform.machine.rewriting import Rewriter
-from tensorsched.transform.machine.unit import RESIDENT_BLOCKS, Function, Unit
+from tensorsched.transform.machine.unit import LAUNCH_ATTRIBUTES, Function, Unit
 from tensorsched.transform.machine.words import from_word, service, words
 
 EXTERNAL_CALLS = ("tir.call_extern", "tir.call_pure_extern")
@@ -60,7 +60,7 @@ def lower_calls(function: Function, unit: Unit) -> Function:
     def drop_remark(stmt: Any) -> Stmt:
         if stmt.attr_key in unit.imports:
             unit.imports[stmt.attr_key][stmt.value.value] = None
-        is_kept = is_thread_scope(stmt) or stmt.attr_key == RESIDENT_BLOCKS
+        is_kept = is_thread_scope(stmt) or stmt.attr_key in LAUNCH_ATTRIBUTES
         return rewriter.statement(stmt) if is_kept else stmt.body
 
     return function._replace(body=rewrite(function.body, {AttrStmt: drop_remark, Stmt: rewriter.statement}))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched.target import capability_of
 from tensorsched.tir import maths
 from tensorsched.tir.dtype import FLOAT32, FLOAT64, FLOAT_FORMATS, DataType
 from tensorsched.tir.expr import Binary, Broadcast, Call, Cast, FloatImm, IntImm, PrimExpr, Select, Var
@@ -73,7 +74,8 @@ def _constant_bits(constant: FloatImm) -> PrimExpr:
 
 
 class _Halves:
-    def __init__(self) -> None:
+    def __init__(self, rounds_bfloat: bool) -> None:
+        self.rounds_bfloat = rounds_bfloat  # Whether an instruction does.
         self.variables: dict[Var, Var] = {}
 
     def variable(self, variable: Var) -> Var:
@@ -111,6 +113,8 @@ class _Halves:
             return _to_float8(value, dtype)
         if dtype.kind != "bfloat":
             return Call(integer_like(dtype), "tir.float_to_half", [value])
+        if self.rounds_bfloat:
+            return Call(integer_like(dtype), "tir.float_to_bfloat", [value])
         bits = _bits(value)
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         return _unsigned(Select(maths.isnan(value), bits >> 16 | 0x40, nearest_even), 16)
@@ -149,7 +153,7 @@ class _Halves:
 
 
 def lower_halves(function: Function, unit: Unit) -> Function:
-    halves = _Halves()
+    halves = _Halves(function.language == "cuda" and bool(unit.arch) and capability_of(unit.arch) >= 80)
     rewriter = Rewriter(halves.lower)
 
     def let(stmt: LetStmt) -> Stmt:

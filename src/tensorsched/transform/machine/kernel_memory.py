@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorsched.analysis.banks import WIDEST_LOAD
+from tensorsched.analysis.banks import SWIZZLE_PATTERN, WIDEST_LOAD
 from tensorsched.arith import Facts
 from tensorsched.error import TVMError, located
 from tensorsched.limits import MAX_LOCAL_BYTES
@@ -10,6 +10,7 @@ from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import TRUE, PointerType, Var
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import Allocate, LetStmt, Stmt
+from tensorsched.transform.barriers import SWIZZLED
 from tensorsched.transform.machine.rewriting import element_address
 from tensorsched.transform.machine.unit import Function, Unit
 
@@ -49,15 +50,17 @@ def lower_kernel_memory(function: Function, unit: Unit) -> Function:
         return allocation.body
 
     body = function.facts.rewrite(function.body, lift)
+    is_swizzled = any(data.scope == SWIZZLED for data in shared)
     too_large = sum(map(_padded_bytes, shared.values())) > _MOST_STATIC_BYTES
     block, size = Var("dynamic_shared", PointerType(_BYTE, "shared.launch")), 0
-    for data, allocation in shared.items():
-        if function.language == "cuda" and (too_large or data.scope == "shared.dyn"):
+    # Swizzled memory comes in whole patterns, so at the start of the block it all stays aligned.
+    for data, allocation in sorted(shared.items(), key=lambda each: each[0].scope != SWIZZLED):
+        if function.language == "cuda" and (too_large or is_swizzled or data.scope == "shared.dyn"):
             body = LetStmt(data, element_address(block, const(size), _BYTE), body)
             size += _padded_bytes(allocation)
         else:
             body = allocation.replace(body=body)
     if size:
-        unit.alignments[block] = WIDEST_LOAD
+        unit.alignments[block] = SWIZZLE_PATTERN if is_swizzled else WIDEST_LOAD
         body = Allocate(block, _BYTE, [const(size)], TRUE, body)
     return function._replace(body=body, dynamic_shared_bytes=size)

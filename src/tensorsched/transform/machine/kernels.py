@@ -13,7 +13,7 @@ from tensorsched.tir.expr import PrimExpr, Var, is_call
 from tensorsched.tir.stmt import AssertStmt, AttrStmt, Evaluate, LetStmt, Stmt, is_thread_scope
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import free_variables, rewrite, statements, written_memory
-from tensorsched.transform.machine.unit import RESIDENT_BLOCKS, Function, Role, Thread, Unit
+from tensorsched.transform.machine.unit import LAUNCH_ATTRIBUTES, Function, Role, Thread, Unit
 from tensorsched.transform.machine.words import CONTEXT, service, word_at, word_pointer, words
 
 
@@ -24,8 +24,8 @@ def _passable(variable: Var) -> Var:
     return Var(variable.name, FLOAT32) if variable.dtype.is_float and variable.dtype.bits < 32 else variable
 
 
-def _is_residence(stmt: Stmt) -> TypeGuard[AttrStmt]:
-    return type(stmt) is AttrStmt and stmt.attr_key == RESIDENT_BLOCKS
+def _is_launch_attribute(stmt: Stmt) -> TypeGuard[AttrStmt]:
+    return type(stmt) is AttrStmt and stmt.attr_key in LAUNCH_ATTRIBUTES
 
 
 def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
@@ -39,8 +39,12 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
     while is_thread_scope(body):
         threads[body.node.thread_tag] = Thread(body.node.var, body.value)
         facts, body = facts.inside(body)[0], body.body
-    resident = max((int(stmt.value) for stmt in filter(_is_residence, statements(body))), default=0)  # type: ignore[call-overload]
-    if resident:
+    remarks: list[Any] = list(filter(_is_launch_attribute, statements(body)))
+    resident, cluster = (
+        max((int(each.value) for each in remarks if each.attr_key == key), default=0)
+        for key in LAUNCH_ATTRIBUTES
+    )
+    if remarks:
         body = rewrite(body, {AttrStmt: lambda stmt: stmt.body})
     indices = {thread.variable for thread in threads.values()}
     used = [variable for variable in free_variables(body) if variable not in indices]
@@ -64,7 +68,9 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
 
     name, language = unit.new_name("kernel"), unit.target.kind.name
     kernel = Function(name, Role.KERNEL, language, tuple(parameters), body, facts, status, threads, read_only)
-    unit.functions.append(kernel._replace(has_barrier=waits, resident_blocks=resident))
+    unit.functions.append(
+        kernel._replace(has_barrier=waits, resident_blocks=resident, cluster_blocks=cluster)
+    )
     unit.kernels.append(name)
     shape = [threads[tag].extent if tag in threads else 1 for tag in (*BLOCK_TAGS, *THREAD_TAGS)]
     return Evaluate(service(abi.Context.LAUNCH, len(unit.kernels) - 1, words([*shape, *arguments])))
@@ -77,7 +83,7 @@ def outline_kernels(function: Function, unit: Unit) -> Function:
     def visit(stmt: Stmt, facts: Facts) -> Task[Stmt]:
         if is_thread_scope(stmt):
             return _launch(stmt, facts, unit)
-        if _is_residence(stmt):
+        if _is_launch_attribute(stmt):
             return (yield visit(stmt.body, facts))
         children = []
         for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):

@@ -19,6 +19,7 @@ _PURE = (
     "concealed",  # (int32): itself, but the compiler knows nothing of it.
     "half_to_float",  # (uint16): the float16 with these bits, as a float32.
     "float_to_half",  # (float32): the bits of the nearest float16.
+    "float_to_bfloat",  # The same for a bfloat16, from sm_80 on.
 )
 _OPAQUE = (
     "call_function",  # (name, ...) of another function of the unit.
@@ -28,13 +29,16 @@ _OPAQUE = (
 for _name in (*_PURE, *_OPAQUE):
     _effect = CallEffectKind.Pure if _name in _PURE else CallEffectKind.Opaque
     register_op_attr(f"tir.{_name}", "TCallEffectKind", _effect)
-    register_op_attr(f"tir.{_name}", "TVectorizable", "half" in _name)
+    register_op_attr(f"tir.{_name}", "TVectorizable", "float" in _name)
 
 
 # A loop's annotation: its compiler is to make vectors of it first, and only then this many copies.
 ROLLED_COPIES = "rolled_copies"
 # An attribute in a kernel: its compiler is to leave registers for this many blocks on a multiprocessor.
 RESIDENT_BLOCKS = "pragma_resident_blocks"
+# Another: this many neighbouring blocks run at once, and can reach each other's shared memory.
+CLUSTER_BLOCKS = "cluster_blocks"
+LAUNCH_ATTRIBUTES = (RESIDENT_BLOCKS, CLUSTER_BLOCKS)
 
 
 class Role(Enum):
@@ -63,12 +67,14 @@ class Function(NamedTuple):
     read_only: frozenset[Var] = frozenset()
     has_barrier: bool = False
     resident_blocks: int = 0
+    cluster_blocks: int = 0
     dynamic_shared_bytes: int = 0
 
 
 class Unit:
     def __init__(self, name: str, target: Target, vector_bytes: Callable[[], int]) -> None:
         self.name, self.target = name, target
+        self.arch = target.arch  # What the kernels' instructions need, if not just any GPU.
         self.vector_bytes = (
             vector_bytes  # Of the host's registers. It is slow to find out, and seldom needed.
         )

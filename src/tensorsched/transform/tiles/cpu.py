@@ -185,6 +185,8 @@ def lower_for_cpu(grid: Sequence[Any], body: Stmt, vector_bytes: int, registers:
         Scan: lowering.fold,
     }
     body = rewrite(nested(body), {**rules, Evaluate: lambda stmt: NOTHING if is_barrier(stmt) else stmt})
+    if not grid:
+        return body
     program, extents = Var("program", INT64), [cast(maximum(scope.value, 0), INT64) for scope in grid]
     for scope, index in zip(grid, unravel(program, extents), strict=True):
         body = LetStmt(scope.node.var, cast(index, scope.node.var.dtype), body)

@@ -18,6 +18,7 @@ from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import For, ForKind, Stmt
 from tensorsched.transform.flatten import flat_index
+from tensorsched.transform.tiles.vectors import as_vector
 
 Layout = tuple[int | None, ...]
 LANE_BITS = 5  # The bits of a thread's number that lie within its warp.
@@ -68,13 +69,25 @@ class Course(NamedTuple):
         return tuple(None if bit is None else sources.get(bit) for bit in layout)
 
 
+def _in_bits(axes: Mapping[Var, range]) -> dict[Var, Form]:
+    return {axis: Form({_BITS[bit]: 1 << n for n, bit in enumerate(bits)}) for axis, bits in axes.items()}
+
+
+def weights_of(facts: Facts, index: Form | PrimExpr, shape: Shape) -> tuple[list[Form], Form] | None:
+    """What each bit of an element's position adds to an index, and the rest. None if it is not linear."""
+    bits = _BITS[: log2(math.prod(shape))]
+    facts = facts.within(dict.fromkeys(bits, 2))
+    rest = facts.substitute(index if isinstance(index, Form) else facts.form(index), _in_bits(bits_of(shape)))
+    weights = []
+    for bit in bits:
+        weight, rest = rest.slope(bit)
+        weights.append(weight)
+    return (weights, rest) if all(x.variables.isdisjoint(bits) for x in (*weights, rest)) else None
+
+
 def course_of(access: Any, block: Block) -> Course | None:
     """None unless the access only moves bits about."""
-    flat = flat_index(access.buffer, access.indices)
-    axes = {
-        axis: Form({_BITS[bit]: 1 << n for n, bit in enumerate(bits)})
-        for axis, bits in statement_bits(block).items()
-    }
+    flat, axes = flat_index(access.buffer, access.indices), _in_bits(statement_bits(block))
     form = ZERO if flat.reads else _FACTS.substitute(_FACTS.unbounded(flat), axes)
     weights = [form.constant, *form.terms.values()]
     if flat.reads or not all(
@@ -111,7 +124,7 @@ def for_product(shape: Shape, thread_bits: int) -> Layout:
 class Cursor:
     """The element that a thread is at. Its number gives some bits, and a loop for each group the rest."""
 
-    def __init__(self, thread: Var, layout: Layout, *groups: Sequence[int]) -> None:
+    def __init__(self, thread: Any, layout: Layout, *groups: Sequence[int]) -> None:
         self.thread, self.layout, self.groups = thread, layout, groups
         self.variables = [Var("r") for _ in groups]
         self.sources = {bit: (thread, n) for n, bit in enumerate(layout) if bit is not None}
@@ -142,6 +155,12 @@ class Cursor:
 
     def loop(self, group: int, body: Stmt, kind: ForKind = ForKind.UNROLLED) -> Stmt:
         return For(self.variables[group], const(0), const(1 << len(self.groups[group])), kind, body)
+
+    def vector(self, group: int, body: Stmt) -> Stmt:
+        """The loop of a group as a vector, with a version for edges if it needs one."""
+        if not self.groups[group]:
+            return self.loop(group, body)
+        return as_vector(body, self.variables[group], 1 << len(self.groups[group]), ForKind.UNROLLED)
 
     def loops(self, body: Stmt) -> Stmt:
         """The first group is innermost."""

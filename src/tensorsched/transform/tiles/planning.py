@@ -58,7 +58,7 @@ class Stream(NamedTuple):
     bytes: int  # Of an element.
 
 
-def _stream(block: Block, aligned: Collection[Var]) -> Stream:
+def stream_of(block: Block, aligned: Collection[Var]) -> Stream:
     accesses = memory_accesses(block)
     if not accesses:
         return Stream(None, 1, 0)
@@ -72,7 +72,7 @@ class Plan:
     def __init__(self, body: Stmt, thread_bits: int, aligned: Collection[Var]) -> None:
         self.thread_bits = thread_bits
         blocks = [step for step in steps(body) if isinstance(step, Block)]
-        self.streams = {block: _stream(block, aligned) for block in blocks}
+        self.streams = {block: stream_of(block, aligned) for block in blocks}
         self.writers: dict[Buffer, list[Touch]] = defaultdict(list)
         self.readers: dict[Buffer, list[Touch]] = defaultdict(list)
         self.touches: dict[Block, list[Touch]] = defaultdict(list)
@@ -154,7 +154,7 @@ class Plan:
         while waiting:
             for touch in self.touches[waiting.popleft()]:
                 tile, wanted = touch.access.buffer, self._layout_for(touch)
-                if wanted is None or self._is_operand(touch):
+                if wanted is None or self._is_operand(touch) or tile not in self.writers:
                     continue
                 size, writers = math.prod(shape_of(tile)), [each.block for each in self.writers[tile]]
                 is_broadcast = size < math.prod(touch.block.shape)
@@ -170,6 +170,8 @@ class Plan:
     def is_in_registers(self, touch: Touch) -> bool:
         """Whether each thread that reads an element this way holds it."""
         tile = touch.access.buffer
+        if tile not in self.tiles:  # Other warps have put it in shared memory.
+            return False
         is_usual = tile not in self.counted and not self._is_operand(touch) and not self._is_one_threads(tile)
         return is_usual and self._layout_for(touch) == self.tiles[tile]
 

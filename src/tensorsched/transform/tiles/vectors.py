@@ -36,6 +36,14 @@ def masks_in(root: Stmt) -> list[PrimExpr]:
     return choices + [stmt.condition for stmt in statements(root) if type(stmt) is IfThenElse]
 
 
+def margin_of(facts: Facts, mask: Any) -> Form | None:
+    """What is not negative just where an ordering of two indices holds."""
+    if type(mask) not in (LT, LE, GT, GE) or mask.a.dtype not in (INT32, INT64):
+        return None
+    gap = facts.unbounded(mask.b) - facts.unbounded(mask.a)
+    return (gap if type(mask) in (LT, LE) else -gap) - (type(mask) in (LT, GT))
+
+
 class Interior:
     """`body` for a vector of `width` lanes that is away from every edge, and the `conditions` for that.
 
@@ -86,8 +94,8 @@ class Interior:
             return node
         a, b = (node.b, node.a) if kind in (GT, GE) else node.operands
         is_strict = kind in (LT, GT)
-        gap = self.facts.unbounded(b) - self.facts.unbounded(a) - is_strict
-        if kind not in (Div, Mod) and self.lane not in self.facts.floordiv(gap, self.width).variables:
+        gap = margin_of(self.facts, node)
+        if gap and self.lane not in self.facts.floordiv(gap, self.width).variables:
             return substitute_expr(node, {self.lane: const(0)})  # The edge falls between two vectors.
         left, right, (least, greatest) = self._ends(a), self._ends(b), a.dtype.limits
         if left is None or right is None or (kind in (Div, Mod) and self.lane in b.variables):

@@ -1,0 +1,135 @@
+"""The tilings that a product may have in gemm blocks, ranked by a model of their time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorsched.auto.flow import operations_of
+from tensorsched.auto.hardware import Cpu, Gpu
+from tensorsched.auto.products import FEWEST, Product, Side, loads_in
+from tensorsched.tir.axis import IterVar
+
+_ROW_BYTES = 128
+_PRODUCT_RATE = 4096  # Bytes of one operand that a multiprocessor multiplies in a cycle, with wgmma.
+_WARP_RATE = 0.6  # Of that, with mma.sync.
+_SHARED_RATE, _CACHE_RATE, _MEMORY_RATE = 128, 56, 13  # Bytes in a cycle, for each multiprocessor.
+_LAUNCH, _LATENCY, _STEP = 4500, 1200, 90  # Cycles.
+
+
+class ProductTiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    pieces: int = 1  # Of the reduction, which another kernel then adds up.
+    is_swapped: bool = False  # Whether the second operand has the rows.
+
+
+def _power_above(extent: int) -> int:
+    return 1 << (extent - 1).bit_length()
+
+
+def shared_out(size: int, extents: Sequence[int]) -> list[int]:
+    """Powers of two whose product is up to `size`, that waste least of the axes. Later ones get more."""
+    options = [[1 << n for n in range(min(size, _power_above(extent)).bit_length())] for extent in extents]
+    fitting = (each for each in itertools.product(*options) if math.prod(each) <= size)
+    return list(min(fitting, key=lambda each: (tiles_of(each, extents), [-n for n in reversed(each)])))
+
+
+def tiles_of(factors: Sequence[int], extents: Sequence[int]) -> int:
+    return math.prod(-(-extent // factor) for factor, extent in zip(factors, extents, strict=True))
+
+
+def _count(side: Side, axes: Sequence[IterVar], size: int) -> int:
+    extents = list(map(side.size_of, axes))
+    return tiles_of(shared_out(size, extents), extents)
+
+
+def _bytes(side: Side) -> float:
+    """That are loaded for each element of an operand."""
+    volume, nodes = side.extent * side.node.steps, side.node.flow.nodes
+    loads = [(x.dtype.bytes, nodes[side.node.flow.schedule[x.producer]].volume) for x in loads_in(side.value)]
+    return sum(size * (min(count / volume, 1) if side.is_computed else 1) for size, count in loads)
+
+
+def _cycles(product: Product, tiling: ProductTiling, gpu: Gpu) -> float:
+    assert gpu.chip is not None
+    rows, columns, depth, warps, stages, pieces, is_swapped = tiling
+    left, right = product.sides[:: -1 if is_swapped else 1]
+    node, size, is_wide = product.node, left.written.dtype.bytes, gpu.chip.is_hopper and rows >= 64
+    batch = math.prod(map(left.size_of, product.batch))
+    tiles = batch * _count(left, left.axes, rows) * _count(right, right.axes, columns) * pieces
+    steps = -(-_count(left, node.reduce_axes, depth) // pieces)
+    loaded = (rows * _bytes(left) + columns * _bytes(right)) * depth
+    held = rows * columns * (1 + left.written.dtype.startswith("float8")) / (32 * warps)
+    room = gpu.chip.shared_bytes // (stages * loaded + warps * 2048 + 2048)
+    resident = min(room, 65536 // (32 * warps * (held + 48) + 128 * 32), 4, -(-tiles // gpu.multiprocessors))
+    if resident < 1 or held > 128:
+        return math.inf
+    multiplying = rows * columns * depth * size / _PRODUCT_RATE / (1 if is_wide else _WARP_RATE)
+    read = (rows * columns / 64 + rows * (not left.is_computed)) if is_wide else 2 * math.sqrt(rows * columns * warps)
+    prologue = sum(n * depth * operations_of([x.value]) / 64 for x, n in ((left, rows), (right, columns)) if x.is_computed)
+    busy = max(multiplying, read * depth * size / _SHARED_RATE, loaded / _CACHE_RATE, prologue) + 0.2 * loaded / _CACHE_RATE
+    alone = max(multiplying + 2 * prologue * 4 / warps + _STEP, _LATENCY / max(stages - 1, 1))
+    stored = rows * columns * (4 if pieces > 1 else product.root.bytes)
+    ending = stored / 48 + rows * columns * product.root.operations * (product.root is not node) / 100 + 300
+    turns = -(-tiles // gpu.multiprocessors)
+    total = max(turns * steps * busy + ending * (turns if resident == 1 else 1), -(-turns // resident) * (steps * alone + ending))
+    moved = batch * node.steps * sum(x.extent * _bytes(x) for x in product.sides) + node.volume * product.root.bytes
+    joining = _LAUNCH + node.volume * (4 * pieces + product.root.bytes) / (2 * _MEMORY_RATE * gpu.multiprocessors)
+    streaming = moved / min(_MEMORY_RATE * gpu.multiprocessors, tiles * resident * (stages * loaded) / _LATENCY)
+    return (total**4 + streaming**4) ** 0.25 + joining * (pieces > 1)
+
+
+def _gemm_tilings(product: Product, gpu: Gpu) -> Iterator[ProductTiling]:
+    assert gpu.chip is not None
+    node, computed = product.node, [side.is_computed for side in product.sides]
+    # Results are best stored along their columns, and only the left operand can come from registers.
+    lasts = [max(product.places[node.stage.position(axis)] or 0 for axis in x.axes) for x in product.sides]
+    orders = {computed[1]} if computed[0] != computed[1] else {lasts[0] > lasts[1]}
+    if min(side.extent for side in product.sides) < 64 and not any(computed):
+        orders = {product.sides[0].extent < product.sides[1].extent}
+    may_split = len(node.reduce_axes) == 1 and not node.reduce_axes[0].dom.extent.variables
+    for is_swapped in orders:
+        left, right = product.sides[:: -1 if is_swapped else 1]
+        unit, sizes = _ROW_BYTES // left.written.dtype.bytes, (64, 128, 256)
+        heights = {min(size, max(_power_above(left.extent), FEWEST)) for size in sizes}
+        widths = {min(size, max(_power_above(right.extent), FEWEST)) for size in sizes}
+        depths = {min(unit * n, max(_power_above(node.steps), unit // 4)) for n in (1, 2, 4)}
+        for rows, columns, depth in itertools.product(*map(sorted, (heights, widths, depths))):
+            warps = 8 if rows * columns > 128 * 128 or (rows > 64 and gpu.chip.is_hopper) else 4
+            loaded = (rows * _bytes(left) + columns * _bytes(right)) * depth
+            most = [int((gpu.chip.shared_bytes / n - warps * 2048 - 2048) // loaded) for n in (1, 2, 3)]
+            for stages in sorted({min(each, 8) for each in most if each >= 3} or {2}):
+                for pieces in (1, 2, 3, 4, 8, 16, 32, 64) if may_split else (1,):
+                    if pieces == 1 or node.steps >= 4 * pieces * depth:
+                        yield ProductTiling(rows, columns, depth, warps, stages, pieces, is_swapped)
+
+
+def _attention_tilings(product: Product, hardware: Cpu | Gpu) -> Iterator[ProductTiling]:
+    assert product.scores is not None
+    queries, values = product.sides
+    columns = _power_above(values.extent)
+    if isinstance(hardware, Cpu):
+        yield from (ProductTiling(rows, columns, keys, 4, 1) for rows, keys in ((128, 128), (64, 128), (64, 256)))
+        return
+    dtype = product.scores.sides[0].written.dtype
+    widest = max(columns, min(_power_above(product.scores.node.steps), 256))
+    if not (hardware.chip and hardware.chip.multiplies(dtype)) or dtype.bits >= 32:
+        side = next((n for n in (64, 32) if (3 * widest + n + 16) * n * 4 <= hardware.shared_bytes), 16)
+        yield ProductTiling(side, columns, side, 8 if side == 64 else 4, 1)
+        return
+    keys = 128 if widest <= 128 and hardware.chip.is_hopper else 64 if widest <= 128 or hardware.chip.is_hopper else 32
+    tiles = math.prod(map(queries.size_of, product.batch)) * _count(queries, queries.axes, 128)
+    large, small = ProductTiling(128, columns, keys, 8, 2), ProductTiling(64, columns, min(keys, 64), 4, 2)
+    yield from (large, small) if 2 * tiles > hardware.multiprocessors and queries.extent > 64 else (small, large)
+
+
+def ranked(product: Product, hardware: Cpu | Gpu) -> list[ProductTiling]:
+    if product.scores or isinstance(hardware, Cpu):
+        return list(_attention_tilings(product, hardware))
+    return sorted(_gemm_tilings(product, hardware), key=lambda tiling: _cycles(product, tiling, hardware))

@@ -1,0 +1,372 @@
+"""A kernel in which a stage is tensorized with `gemm_block`: all its stages become block statements."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorsched.analysis.region import Sweep
+from tensorsched.arith import ZERO, Facts, Form
+from tensorsched.te import rolling
+from tensorsched.te.contraction import factors_of, in_one_dtype, is_sum, total_dtype, unwidened
+from tensorsched.te.lowering.plan import ComputePlan, Plan
+from tensorsched.te.lowering.tiles import Digits, Member, gemm_block_of
+from tensorsched.te.stage import Stage
+from tensorsched.tir.assign import assign
+from tensorsched.tir.axis import CommReducer
+from tensorsched.tir.blocks import (
+    AXES,
+    DEPTH,
+    Gemm,
+    Map,
+    Program,
+    Reduction,
+    axes_of,
+    extents_of,
+    fill,
+    is_tile,
+    new_tile,
+    shape_of,
+)
+from tensorsched.tir.dtype import INT64
+from tensorsched.tir.expr import BufferLoad, Mul, PrimExpr, ProducerLoad, Select, Var, is_call
+from tensorsched.tir.operators import all_of, cast, conjuncts, const, if_then_else, logical_not, maximum
+from tensorsched.tir.stmt import For, ForKind, Stmt, guarded, sequence, stmt_list
+from tensorsched.tir.traverse import post_order, rewrite_expr, substitute_expr, touches_memory
+from tensorsched.tir.walk import rewrite
+from tensorsched.transform.flatten import flat_index, flat_view
+from tensorsched.transform.tiles.fusion import defined, steps, used
+from tensorsched.transform.tiles.vectors import margin_of
+
+if TYPE_CHECKING:
+    from tensorsched.te.lowering.nest import Builder
+
+_FEWEST, _DEPTH_BYTES = 16, 32  # Rows or columns, and the depth, that tensor cores need.
+_STAGES = 3
+_COARSE = 2.0**26  # An exponent from which one rounding changes a weight by more than 16.
+
+
+def kernels_of(plans: Sequence[Plan]) -> dict[Plan, list[Plan]]:
+    """The stages that are computed in blocks: those of each kernel, by its root."""
+    by_stage, members = {plan.stage: plan for plan in plans}, dict[Plan, list[Plan]]()
+    for plan in plans:
+        root = plan
+        while root.site and isinstance(parent := by_stage[root.site.stage], ComputePlan):
+            if parent.opening and root.site.kernel is None:
+                break  # It is attached outside the launch.
+            root = parent
+        members.setdefault(root, []).append(plan)
+    return {root: found for root, found in members.items() if any(map(gemm_block_of, found))}
+
+
+class BlockKernel:
+    def __init__(self, builder: Builder, root: Plan, plans: Sequence[Any]) -> None:
+        self.builder, self.memory, self.root = builder, builder.memory, root
+        self.members = {plan.stage: Member(plan, plan is root, builder.attached) for plan in plans}
+        self._view = functools.cache(flat_view)
+        self.copies: set[Var] = set()  # Tiles that are filled just once.
+        self.warps = 4
+
+    def _load(self, facts: Facts, node: Any) -> PrimExpr:
+        if type(node) is not ProducerLoad:
+            return node
+        indices, member = list(map(facts.form, node.indices)), self.members.get(self._stage_of(node))
+        if member is None:
+            return self._flat(facts, self.memory[node.producer].element(facts, indices))
+        number = node.producer.value_index
+        place = BufferLoad(member.tiles[number].buffer, list(map(facts.expr, member.element(number, indices))))
+        return cast(place, node.dtype)
+
+    def _stage_of(self, load: Any) -> Stage:
+        return self.root.graph.schedule[load.producer]
+
+    def _flat(self, facts: Facts, place: BufferLoad) -> BufferLoad:
+        offset = facts.form(flat_index(place.buffer, place.indices))
+        return BufferLoad(self._view(place.buffer), [facts.expr(offset, INT64)])
+
+    def at(self, member: Member, value: PrimExpr, axes: Sequence[Digits]) -> Any:
+        """A part of a stage's definition, in a statement over `axes`."""
+        value = rewrite_expr(value, functools.partial(self._load, member.plan.facts), touches_memory)
+        pairs = zip(axes, axes_of(axes), strict=True)
+        return substitute_expr(value, {x: y for digits, axis in pairs for x, y in digits.values(axis).items()})
+
+    def masks(self, member: Member, forms: Sequence[Form], axes: Sequence[Digits], *more: PrimExpr) -> PrimExpr:
+        """Those conditions that vary along no other axis of the block than `axes`."""
+        others = {loop.variable for loop in member.inner}.difference(*(axis.variables for axis in axes))
+        conditions = [*(x for axis in axes for x in axis.padding), *map(member.plan.facts.is_nonnegative, forms)]
+        conditions += [part for each in more for part in conjuncts(each)]
+        return self.at(member, all_of(*(x for x in conditions if others.isdisjoint(x.variables))), axes)
+
+    def filled(self, member: Member, value: PrimExpr, axes: Sequence[Digits], name: str) -> tuple[Any, Stmt]:
+        tile = new_tile(member.shape(axes), value.dtype, name)
+        self.copies.add(tile.buffer.data)
+        return tile, fill(tile, value)
+
+    def edges(self, member: Member, value: PrimExpr) -> list[Form]:
+        """The guards of a stage's elements, but for those that `value` is as safe without."""
+        plan, edges = member.plan, [*member.plan.guards, *member.plan.edges]
+        facts = plan.facts.with_nonnegative(*plan.reduction_guards)
+        while is_call(value, "tir.if_then_else") and not value.operands[2].reads:
+            facts, value = facts.assuming(value.operands[0]), value.operands[1]
+        if type(value) is not ProducerLoad or self._stage_of(value) in self.members:
+            return edges
+        indices, storage = list(map(facts.form, value.indices)), self.memory[value.producer]
+        for edge in edges.copy():
+            rest = [each for each in edges if each is not edge]
+            edges = rest if storage.holds(facts.with_nonnegative(*rest), indices) else edges
+        return edges
+
+    def _uncached(self, member: Member, value: Any) -> PrimExpr:
+        """An operand is a tile already, so a stage that would only be copied into it is worked out there."""
+        source = self.members.get(self._stage_of(value)) if type(value) is ProducerLoad else None
+        if source is None or source.plan.stage.op.reduction is not None or source.plan.stage.domain:
+            return value
+        plan = source.plan
+        values = dict(zip(plan.definition.variables.values(), value.indices, strict=True))
+        inner = member.plan.expand_element(plan.definition.values[value.producer.value_index], values)
+        return self._uncached(member, unwidened(inner) if unwidened(inner).dtype is value.dtype else inner)
+
+    def operand(self, member: Member, value: PrimExpr, axes: Sequence[Digits], summed: Var) -> tuple[Any, Stmt]:
+        """The tile of one factor, with zeros wherever there is no term."""
+        plan, value = member.plan, self._uncached(member, value)
+        mask = self.masks(member, [*self.edges(member, value), *plan.reduction_guards], axes, plan.condition)
+        loads = [node for node in post_order(value, enter=touches_memory) if type(node) is ProducerLoad]
+        name = f"{loads[0].producer.name}.tile" if loads else "operand"
+        masked = if_then_else(mask, self.at(member, value, axes), const(0, value.dtype))
+        tile, load = self.filled(member, masked, axes, name)
+        return substitute_expr(tile, {summed: DEPTH}), load
+
+    def divided(self, member: Member, left: Sequence[PrimExpr], right: Sequence[PrimExpr], depth: int) -> Digits:
+        """Sort the block's loops by the sides that vary with them, and give those of the reduction."""
+        sides = [{loop for loop in member.inner if any(loop.variable in x.variables for x in side)} for side in (left, right)]
+        spatial = [loop for loop in member.inner if not loop.is_reduction]
+        batch = [Digits([loop]) for loop in spatial if loop in sides[0] and loop in sides[1]]
+        rows = Digits([loop for loop in spatial if loop not in sides[1]], _FEWEST)
+        member.axes = [*batch, rows, Digits([x for x in spatial if x in sides[1] - sides[0]], _FEWEST)]
+        self.warps = gemm_block_of(member.plan).warps or max(self.warps, 8 if rows.size >= 128 else 4)  # type: ignore[union-attr]
+        return Digits([loop for loop in member.inner if loop.is_reduction], depth)
+
+    def _reducing(self, member: Member, body: Stmt) -> Stmt:
+        return self.builder.nest(member.plan, member.outer[len(self._around(member)) :], body)
+
+    def _around(self, member: Member) -> list[Any]:
+        return [loop for loop in member.outer if loop in member.plan.outer_loops]
+
+    def _product(self, member: Member) -> Stmt:
+        plan, op = member.plan, member.plan.stage.op
+        factors = factors_of(plan.values[0]) if is_sum(op.reduction) else None
+        if factors is None:
+            raise member.refusal("it must be a te.sum of products, or what Schedule.roll has made")
+        a, b = factors
+        first = next((x.variable for x in member.inner if (x.variable in a.variables) != (x.variable in b.variables)), None)
+        a, b = (b, a) if first in b.variables else (a, b)
+        depth = self.divided(member, [a], [b], _DEPTH_BYTES // a.dtype.bytes)
+        *batch, rows, columns = member.axes
+        conditions = [*plan.reduction_guards, plan.condition]
+        if any(each.variables & (rows.variables | columns.variables) for each in conditions):
+            raise member.refusal("every row and column must have the same terms. Multiply by a mask instead")
+        total = new_tile(member.shape(member.axes), total_dtype(op.reduction.dtype), op.name)
+        member.tiles, start = [total], const(0, total.dtype)
+        if plan.init:
+            mask = self.masks(member, [*plan.guards, *plan.edges], member.axes, plan.domain)
+            start = if_then_else(mask, cast(self.at(member, plan.init[0], member.axes), total.dtype), start)
+        left, load_left = self.operand(member, a, [*batch, rows, depth], AXES[0])
+        right, load_right = self.operand(member, b, [*batch, depth, columns], AXES[1])
+        is_rough = gemm_block_of(plan).tf32 and a.dtype == "float32"  # type: ignore[union-attr]
+        gemm = Gemm(shape_of(total.buffer), total, total, left, right, depth.size, is_rough)
+        if all(loop.extent.value == 1 for loop in member.outer if loop.is_reduction):
+            return self._reducing(member, sequence([load_left, load_right, gemm.replace(initial=start)]))
+        return sequence([fill(total, start), self._reducing(member, sequence([load_left, load_right, gemm]))])
+
+    def _mapped(self, member: Member) -> Stmt:
+        plan = member.plan
+        axes = member.axes = [Digits([loop]) for loop in member.inner]
+        mask = self.masks(member, [*plan.guards, *plan.edges], axes, plan.domain)
+        values = [if_then_else(mask, self.at(member, x, axes), const(0, x.dtype)) for x in plan.values]
+        member.tiles, fills = zip(*(self.filled(member, x, axes, plan.stage.name) for x in values), strict=True)  # type: ignore[assignment]
+        return sequence(fills)
+
+    def _stored(self, member: Member, values: Sequence[PrimExpr]) -> Stmt:
+        plan, axes = member.plan, member.axes
+        places = [self.memory[tensor].element(plan.facts, plan.indices) for tensor in plan.stage.op.outputs]
+        places = [self.at(member, self._flat(plan.element_facts, place), axes) for place in places]
+        stores = assign(places, [cast(x, place.dtype) for x, place in zip(values, places, strict=True)], plan.stage.op.span)
+        mask = self.masks(member, [*plan.guards, *plan.edges], axes, plan.domain)
+        return Map(member.shape(axes), guarded(mask, stores))
+
+    def _hoisted(self, loop: For) -> Stmt:
+        """Fill before a loop the tiles that it does not change."""
+        changing = {loop.loop_var}.union(*map(defined, steps(loop.body)))
+        parts = stmt_list(loop.body)
+        fixed = [x for x in parts if type(x) is Map and defined(x) <= self.copies and changing.isdisjoint(used(x))]
+        if loop.kind is ForKind.PARALLEL or not fixed:
+            return loop
+        return sequence([*fixed, loop.replace(body=sequence(part for part in parts if part not in fixed))])
+
+    def statement(self, plan: Any) -> Stmt:
+        member, reduction, nest = self.members[plan.stage], plan.stage.op.reduction, self.builder.nest
+        if reduction is not None:
+            is_rolling = isinstance(reduction.combiner, rolling.Rolling)
+            body = _Softmax(self, member).statement() if is_rolling else self._product(member)
+            if plan is self.root:
+                moved = {AXES[n]: AXES[n + 1] for n in range(len(member.axes))}
+                values = [x if len(x.indices) == len(member.axes) else substitute_expr(x, moved) for x in member.tiles]
+                body = sequence([body, self._stored(member, values)])
+        elif plan is self.root:
+            member.axes = [Digits([loop]) for loop in member.inner]
+            body = self._stored(member, [self.at(member, value, member.axes) for value in plan.values])
+        else:
+            body = self._mapped(member)
+        loops = self._around(member)
+        if plan is not self.root:
+            return nest(plan, loops, body)
+        start = loops.index(plan.opening) if plan.opening else 0
+        program = Program(rewrite(nest(plan, loops[start:], body), {For: self._hoisted}), self.warps, _STAGES)
+        return nest(plan, loops[:start], program)
+
+
+def _in_rows(value: PrimExpr, rank: int) -> PrimExpr:
+    """An element of a tile that lacks the last axis, in a statement that has it."""
+    return substitute_expr(value, {AXES[n]: AXES[n + 1] for n in range(rank)})
+
+
+class _Softmax:
+    """A rolling reduction, a tile of scores at a time."""
+
+    def __init__(self, kernel: BlockKernel, member: Member) -> None:
+        self.kernel, self.member, self.plan = kernel, member, member.plan
+        self.reducer: Any = self.plan.stage.op.reduction.combiner
+        self.score, *factors = self.plan.values
+        inner = {loop.variable for loop in member.inner if not loop.is_reduction}
+        own = inner - self.score.variables - self.plan.condition.variables
+        self.factors = [self._sides(factor, own) for factor in factors]
+        left = [self.score, self.plan.condition, *(a for a, _ in self.factors if a is not None)]
+        self.depth = kernel.divided(member, left, [b for _, b in self.factors if b is not None], _FEWEST)
+        *self.batch, self.rows, self.columns = member.axes
+        self.axes, self.dtype = [*self.batch, self.rows, self.depth], self.score.dtype
+        self.shape, self.rank = member.shape(self.axes), len(self.axes)
+        self.steps: list[Stmt] = []
+
+    @staticmethod
+    def _sides(factor: Any, columns: set[Var]) -> tuple[PrimExpr | None, PrimExpr | None]:
+        """The parts of a factor that go with the weights, and with the columns of the result."""
+        if columns.isdisjoint(factor.variables):
+            return factor, None
+        apart = [x for x in factor.operands if columns.isdisjoint(x.variables)] if type(factor) is Mul else []
+        return (apart[0], factor.operands[factor.a is apart[0]]) if apart else (None, factor)
+
+    def _kept(self, value: PrimExpr, shape: tuple[int, ...], name: str) -> Any:
+        tile = new_tile(shape, value.dtype, name)
+        self.steps.append(fill(tile, value))
+        return tile
+
+    def _reduced(self, value: PrimExpr, combine: Any, start: float, name: str) -> PrimExpr:
+        x, y, tile = Var("x", self.dtype), Var("y", self.dtype), new_tile(self.shape[:-1], self.dtype, name)
+        if self.shape[-1] == 1:
+            return self._kept(substitute_expr(value, {AXES[n + 1]: AXES[n] for n in range(self.rank)}), self.shape[:-1], name)
+        reducer = CommReducer([x], [y], [combine(x, y)], [const(start, self.dtype)], name)
+        self.steps.append(Reduction(self.shape, [tile], [value], self.rank - 1, reducer))
+        return tile
+
+    def _is_in_tiles(self, value: PrimExpr) -> bool:
+        facts = Facts().within(extents_of(self.shape))
+        loads = [node for node in post_order(value, enter=touches_memory) if type(node) is BufferLoad]
+        return all(
+            is_tile(load) and facts.fits(facts.form(index), (0, extent - 1))
+            for load in loads
+            for index, extent in zip(load.indices, shape_of(load.buffer) if is_tile(load) else [0], strict=True)
+        )
+
+    def _margins(self) -> list[Form | None]:
+        plan = self.plan
+        return [*plan.reduction_guards, *(margin_of(plan.facts, each) for each in conjuncts(plan.condition))]
+
+    def _sweep(self) -> Sweep:
+        return Sweep(self.plan.facts, self.plan.loop_extents, [loop.variable for loop in self.member.inner])
+
+    def _scores(self) -> Any:
+        """Only a tile that an edge of the mask cuts pays for the mask."""
+        kernel, member, plan, least = self.kernel, self.member, self.plan, const(-math.inf, self.dtype)
+        value, margins = kernel.at(member, self.score, self.axes), self._margins()
+        if not self._is_in_tiles(value) or None in margins or self.depth.padding:
+            forms = [*plan.guards, *plan.edges, *plan.reduction_guards]
+            mask = kernel.masks(member, forms, self.axes, plan.condition)
+            return self._kept(if_then_else(mask, value, least), self.shape, "scores")
+        scores = self._kept(value, self.shape, "scores")
+        is_whole = all_of(*(plan.facts.is_nonnegative(self._sweep().span(x).base) for x in margins if x))
+        mask = kernel.at(member, all_of(*(plan.facts.is_nonnegative(x) for x in margins if x)), self.axes)
+        self.steps.append(guarded(logical_not(is_whole), fill(scores, Select(mask, scores, least))))
+        return scores
+
+    def _weights(self, scores: PrimExpr, peak: PrimExpr) -> PrimExpr:
+        rate = const(self.reducer.rate, self.dtype)
+        sources = [x for x in post_order(self.score, enter=touches_memory) if type(x) is ProducerLoad]
+        is_product = sources == [self.score] and gemm_block_of(self._plan_of(self.score))
+        if not is_product:
+            return rolling.weight_of((scores - _in_rows(peak, self.rank)) * rate)
+        # A sum is uncertain by a rounding anyway, so one instruction may scale it and take off the peak.
+        # Where a rounding would be enough to overflow a weight, a power of two leaves none.
+        exact = const(2.0 ** round(math.log2(self.reducer.rate)), self.dtype)
+        is_fine = maximum(peak, -peak) * rate < const(_COARSE, self.dtype)
+        slope = self._kept(Select(is_fine, rate, exact), self.shape[:-1], "slope")
+        start = self._kept(-(peak * slope), self.shape[:-1], "start")
+        return rolling.weight_of(scores * _in_rows(slope, self.rank) + _in_rows(start, self.rank))
+
+    def _plan_of(self, load: Any) -> Any:
+        member = self.kernel.members.get(self.plan.graph.schedule[load.producer])
+        return member.plan if member else Plan(self.plan.graph, self.plan.stage, None, "", self.plan.region)
+
+    def _add(self, total: Any, weights: PrimExpr, shrink: PrimExpr, number: int) -> None:
+        kernel, member, plan, (a, b) = self.kernel, self.member, self.plan, self.factors[number]
+        if a is not None and a is not const(1, a.dtype):
+            mask = kernel.masks(member, [*plan.guards, *plan.edges, *plan.reduction_guards], self.axes, plan.condition)
+            weights *= if_then_else(mask, kernel.at(member, a, self.axes), const(0, a.dtype))
+        if b is None:
+            part = self._reduced(weights, lambda x, y: x + y, 0, "sum")
+            self.steps.append(fill(total, total * shrink + part))
+            return
+        rounded = cast(weights, self.reducer.weights[number]) if a is None else weights
+        left, right = in_one_dtype(rounded, b, self.dtype)
+        is_mixed = a is None and left.dtype is self.dtype and unwidened(b).dtype.bits == 16
+        left = substitute_expr(self._kept(left, self.shape, "weights"), {AXES[0]: DEPTH})
+        axes = [*self.batch, self.depth, self.columns]
+        right, load = kernel.operand(member, unwidened(b) if is_mixed else right, axes, AXES[1])
+        start = total * _in_rows(shrink, self.rank)
+        gemm = Gemm(shape_of(total.buffer), total, start, left, right, self.depth.size, is_weighting=is_mixed)
+        self.steps += [load, gemm.replace(is_rough=gemm_block_of(plan).tf32)]  # type: ignore[union-attr]
+
+    def _trimmed(self, loop: For) -> Stmt:
+        """The loop over tiles, without those at either end that the mask leaves nothing of."""
+        facts, outer = self.plan.element_facts, [each for each in self.member.outer if each.is_reduction]
+        if not outer or loop.loop_var is not outer[-1].variable:
+            return loop
+        first, end = ZERO, outer[-1].extent
+        for margin in filter(None, self._margins()[len(self.plan.reduction_guards) :]):
+            slope, rest = self._sweep().span(margin).last.slope(loop.loop_var)
+            if slope.value and loop.loop_var not in rest.variables:
+                if slope.value > 0:
+                    first = facts.maximum(first, facts.ceildiv(-rest, slope.value))
+                else:
+                    end = facts.minimum(end, facts.floordiv(rest, -slope.value) + 1)
+        dtype = loop.loop_var.dtype
+        first = facts.minimum(first, outer[-1].extent)
+        return loop.replace(min=facts.expr(first, dtype), extent=facts.expr(facts.maximum(end - first, ZERO), dtype))
+
+    def statement(self) -> Stmt:
+        member, rows, name = self.member, self.shape[:-1], self.plan.stage.name
+        shapes = [rows, *(rows if b is None else member.shape(member.axes) for _, b in self.factors)]
+        member.tiles = [new_tile(shape, self.dtype, f"{name}.v{n}") for n, shape in enumerate(shapes)]
+        peak, *totals = member.tiles
+        scores = self._scores()
+        higher = self._kept(maximum(peak, self._reduced(scores, maximum, -math.inf, "max")), rows, "higher")
+        base = self._kept(rolling.finite(higher), rows, "base")
+        shrink = self._kept(rolling.weight_of((peak - base) * const(self.reducer.rate, self.dtype)), rows, "shrink")
+        self.steps.append(fill(peak, higher))
+        weights = self._kept(self._weights(scores, base), self.shape, "powers")
+        for number in sorted(range(len(totals)), key=lambda n: self.factors[n][1] is not None):
+            self._add(totals[number], weights, shrink, number)
+        start = map(fill, member.tiles, self.reducer.identity_element)
+        loops = self.kernel._reducing(member, sequence(self.steps))
+        return sequence([*start, rewrite(loops, {For: self._trimmed})])
