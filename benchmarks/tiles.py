@@ -99,9 +99,9 @@ _EAGER = {
 
 
 @functools.cache
-def under_triton():
+def under_triton(kernels=tile_kernels):
     """The same file, with only its imports changed."""
-    text = pathlib.Path(tile_kernels.__file__).read_text()
+    text = pathlib.Path(kernels.__file__).read_text()
     text = text.replace("import tensorsched as triton", "import triton").replace("tensorsched", "triton")
     folder = tempfile.TemporaryDirectory()
     (path := pathlib.Path(folder.name, "triton_kernels.py")).write_text(text)

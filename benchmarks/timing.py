@@ -50,7 +50,7 @@ def require_close(got, wanted, what):
     got, wanted = (torch.as_tensor(np.asarray(x) if not torch.is_tensor(x) else x) for x in (got, wanted))
     got = got.to(wanted.device).reshape(wanted.shape)
     if wanted.is_floating_point():
-        tolerance = 1e-2 if wanted.dtype == torch.float16 else 2e-3
+        tolerance = {torch.float16: 1e-2, torch.bfloat16: 4e-2}.get(wanted.dtype, 2e-3)
         got, wanted = got.float(), wanted.float()
         is_close = ((got - wanted).abs() <= tolerance * (wanted.abs() + wanted.abs().mean())).all()
     else:

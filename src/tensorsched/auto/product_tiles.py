@@ -40,11 +40,13 @@ def _cached(side: Side, load: Any, scope: str) -> Any:
 def _packed(side: Side, depth: IterVar) -> set[Stage]:
     """Copy an operand that the copy engine cannot take into memory that it can. Gives the stages to inline."""
     load, flow = copied_load(side.value), side.node.flow
-    if load is None or side.uses < _WORTH_PACKING or not load.indices or any(x.reads for x in load.indices):
+    if load is None or any(x.reads for x in load.indices):
+        return set()
+    if side.node.volume * side.node.steps < _WORTH_PACKING * flow.nodes[flow.schedule[load.producer]].volume:
         return set()
     source, atoms = flow.nodes[flow.schedule[load.producer]], [flow.facts.unbounded(x).atom for x in load.indices]
     allowed = [depth, *(x for x in side.axes[-1:] if load.dtype.bits == 16 and side.size_of(x) >= FEWEST)]
-    is_along = any(atoms[-1] is axis.var for axis in allowed)
+    is_along = any(atom is axis.var for atom in atoms[-1:] for axis in allowed)
     along = len(atoms) - 1 if is_along else next((n for n, x in enumerate(atoms) if x is depth.var), None)
     pitch = source.sizes[-1]
     if along is None or len(atoms) < 2 or (is_along and (pitch.terms or pitch.constant * load.dtype.bytes % _ALIGNMENT == 0)):

@@ -36,7 +36,7 @@ from tensorsched.tir.expr import (
     Var,
     is_call,
 )
-from tensorsched.tir.operators import all_of, cast, const, is_const, maximum, negated
+from tensorsched.tir.operators import all_of, cast, const, if_then_else, is_const, maximum, negated
 from tensorsched.tir.traverse import post_order, rewrite_expr, substitute_expr, touches_memory
 
 if TYPE_CHECKING:
@@ -244,7 +244,7 @@ class Softmax:
         op, dtype, indices = self.op, self.dtype, [axis.var for axis in self.op.axis]
         self._with_state(self.term.outside, indices, None)  # These two find the sums that are wanted.
         self._readers(None)
-        score, scale, condition = _unmasked(self.term.score)
+        score, scale, condition = _unmasked(dataflow.expanded(self.schedule, self.term.score, lambda _: True))
         reducer = _reducer(dtype, self.term.rate * scale, tuple(rounded for rounded, _ in self.sums))
         axes = [IterVar(axis.dom, Var(f"{axis}.r", axis.dtype), axis.iter_type) for axis in op.axis]
         renamed = {old.var: new.var for old, new in zip(op.axis, axes, strict=True)}
@@ -254,8 +254,8 @@ class Softmax:
         worker = dataflow.derived(op, f"{op.name}.rolling", axes, body)
         peak, total = (tensor(*indices) for tensor in worker.outputs[:2])
         # With no score above -inf, the definition's weights are `exp(-inf - -inf)`.
-        undefined = Select(self.axis.dom.extent > 0, const(math.nan, dtype), const(0, dtype))
-        total *= self._with_state(self.term.outside, indices, worker.outputs)
-        result = cast(Select(peak.equal(const(-math.inf, dtype)), undefined, total), op.reduction.dtype)
+        scale = Select(peak.equal(const(-math.inf, dtype)), const(math.nan, dtype), const(1, dtype))
+        total *= scale * self._with_state(self.term.outside, indices, worker.outputs)
+        result = cast(if_then_else(self.axis.dom.extent > 0, total, const(0, dtype)), op.reduction.dtype)
         bodies = {self.stage: [result], **self._readers(worker.outputs)}
         return worker, {x: dataflow.derived(x.op, x.op.name, x.op.axis, body) for x, body in bodies.items()}

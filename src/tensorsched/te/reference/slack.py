@@ -41,7 +41,9 @@ def _own_slack(node: PrimExpr, operands: list[Array], result: Array, is_unsure: 
     rounds_twice = type(node) is Cast and node.dtype.bits == 16 and node.value.dtype.bits == 64
     if rounds_twice or type(node) is Mul:  # A product that is fused into a sum is not rounded.
         return _ulp(result, node.dtype)
-    if type(node) in (Add, Sub, Div) and np.any(is_unsure):
+    # A rolling reduction narrows its weights before their last rescaling, and so rounds them another way.
+    narrows = type(node) is Cast and node.dtype.bits < min(node.value.dtype.bits, 32)
+    if (narrows or type(node) in (Add, Sub, Div)) and np.any(is_unsure):
         return np.where(is_unsure, _ulp(result, node.dtype), 0)
     return None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched.arith import Facts
 from tensorsched.target import capability_of
 from tensorsched.tir import maths
 from tensorsched.tir.dtype import FLOAT32, FLOAT64, FLOAT_FORMATS, DataType
@@ -65,6 +66,17 @@ def _to_float8(value: PrimExpr, dtype: DataType) -> PrimExpr:
     return _unsigned(Select(maths.isnan(value), const(0x7F, bits.dtype), code) | _bits(value) >> 24 & 0x80, 8)
 
 
+def _small_integer(node: Cast, value: PrimExpr) -> PrimExpr | None:
+    """As a float32, a loaded integer that the cast keeps whole. CUDA multiplies faster than it converts."""
+    if not (node.reads and node.value.dtype.is_integer and node.dtype.lanes == 1):
+        return None
+    low, high = Facts().bounds(node.value)
+    if max(-low, high) > 2 ** FLOAT_FORMATS[node.dtype].precision:
+        return None
+    # The bits of a small integer are those of a denormal, which is that many times 2**-149.
+    return _single(cast(cast(value, "int32") - low, "uint32")) * 2.0**126 * 2.0**23 + float(low)
+
+
 def _constant_bits(constant: FloatImm) -> PrimExpr:
     if constant.dtype.bits == 8:
         return _to_float8(FloatImm(FLOAT32, constant.value), constant.dtype)
@@ -74,9 +86,11 @@ def _constant_bits(constant: FloatImm) -> PrimExpr:
 
 
 class _Halves:
-    def __init__(self, rounds_bfloat: bool) -> None:
-        self.rounds_bfloat = rounds_bfloat  # Whether an instruction does.
+    def __init__(self, language: str, arch: str) -> None:
+        self.is_cuda = language == "cuda"
+        self.rounds_bfloat = self.is_cuda and bool(arch) and capability_of(arch) >= 80  # In one instruction.
         self.variables: dict[Var, Var] = {}
+        self.exact: dict[int, PrimExpr] = {}  # The float32 of each cast that has nothing to round.
 
     def variable(self, variable: Var) -> Var:
         if not _is_half(variable.dtype):
@@ -92,6 +106,8 @@ class _Halves:
             return FloatImm(FLOAT32, original.value)
         if type(original) is Broadcast:
             return Broadcast(self.widen(original.value, bits.value), original.lanes)
+        if id(original) in self.exact:
+            return self.exact[id(original)]
         if original.dtype.bits == 8:
             return _from_float8(bits, original.dtype)
         if original.dtype.kind == "bfloat":
@@ -136,6 +152,9 @@ class _Halves:
         if type(node) is FloatImm:
             return _constant_bits(node)
         if type(node) is Cast:
+            if self.is_cuda and (exact := _small_integer(node, operands[0])) is not None:
+                self.exact[id(node)] = exact
+                return self.narrow(exact, node.dtype)
             return self.narrow(self.widen(node.value, operands[0]), node.dtype)
         if isinstance(node, Binary):
             return self.narrow(type(node)(*map(self.widen, node.operands, operands)), node.dtype)
@@ -153,7 +172,7 @@ class _Halves:
 
 
 def lower_halves(function: Function, unit: Unit) -> Function:
-    halves = _Halves(function.language == "cuda" and bool(unit.arch) and capability_of(unit.arch) >= 80)
+    halves = _Halves(function.language, unit.arch)
     rewriter = Rewriter(halves.lower)
 
     def let(stmt: LetStmt) -> Stmt:

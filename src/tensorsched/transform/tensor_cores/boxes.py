@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from tensorsched.analysis.banks import LINE, WIDEST_LOAD
+from tensorsched.analysis.banks import LINE, SECTOR, WIDEST_LOAD
 from tensorsched.arith import ONE, ZERO, Facts, Form
 from tensorsched.tir.assembly import TensorMap
 from tensorsched.tir.blocks import ANY_AXIS, Map, Shape, extents_of
@@ -135,6 +135,7 @@ class Box(NamedTuple):
     piece_bits: Sequence[Sequence[int | None]]  # For each axis, those that tell pieces apart.
     order: Sequence[int]  # The same bits, as they number the pieces.
     size: int  # Elements in a piece.
+    straddles: bool  # Whether its rows may lie across the sectors of the cache.
     is_needed: PrimExpr  # Its masks that are the same for all elements.
 
     def each_piece(self, place: Swizzled, move: Callable[..., Stmt], half: PrimExpr | None = None) -> Stmt:
@@ -278,6 +279,7 @@ class _Finder:
             [[*[None] * axis.box_bits, *axis.bits[axis.box_bits :]] for axis in axes],
             place.order[count:],
             1 << count,
+            any(axis.stride.divisor * size % SECTOR for axis in axes[1:]),
             all_of(*self.uniform),
         )
 

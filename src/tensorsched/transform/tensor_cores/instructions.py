@@ -98,6 +98,10 @@ def copy_async(place: PrimExpr, source: PrimExpr, size: int, is_inside: PrimExpr
     return ptx(f"copy_{size}", text, place=shared(place), source=source, taken=is_inside.astype(INT32) * size)
 
 
+def await_copies() -> Stmt:
+    return ptx("await_copies", "cp.async.wait_all;")
+
+
 def expect_copies(barrier: PrimExpr) -> Stmt:
     """Keep the barrier's phase open until this thread's copies so far are done."""
     return ptx("expect_copies", "cp.async.mbarrier.arrive.shared.b64 [$barrier];", barrier=shared(barrier))

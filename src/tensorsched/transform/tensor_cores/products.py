@@ -51,6 +51,9 @@ class Product:
         total = "f32" if gemm.target.dtype.is_float else "s32"
         self.types = [total, *(OPERAND_TYPES[each.dtype][0] for each in (gemm.a, gemm.b))]
         self.depth = STEP_BYTES // size
+        # The columns of one wgmma. Many threads have too few registers for the widest.
+        self.spanned = [x for x in self.columns[3 : min(_WIDEST_BITS, 16 - len(layout))] if x in self.registers]
+        self.width = 8 << len(self.spanned)
 
     def _indices(self, operand: Any, at: Cursor) -> list[PrimExpr]:
         values = {axis: at.number(bits) for axis, bits in self.axes.items()}
@@ -79,11 +82,11 @@ class Product:
         self, total: Buffer, a: Buffer | Swizzled, b: Swizzled, warp: PrimExpr, is_new: bool
     ) -> Stmt:
         """Start it. `await_products` ends it. If it `is_new`, the totals start from zero."""
-        spanned = [bit for bit in self.columns[3:_WIDEST_BITS] if bit in self.registers]
+        spanned, width = self.spanned, self.width
         looped = [bit for bit in self.registers if bit not in (self.columns[0], self.rows[3], *spanned)]
         groups = (*[None] * GROUP_BITS, *self.layout[GROUP_BITS:])
         origin, at = Cursor(warp * 32, groups), Cursor(warp, (), looped, self.steps)
-        width, lets, setup, flags = 8 << len(spanned), [], "", ""
+        lets, setup, flags = [], "", ""
         operands: dict[str, Any] = {}
         for name, place, own, span in (("a", a, AXES[1], 64), ("b", b, AXES[0], width)):
             if isinstance(place, Buffer):

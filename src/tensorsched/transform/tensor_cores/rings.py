@@ -17,6 +17,7 @@ from tensorsched.tir.expr import PrimExpr, Select, Var
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import For, ForKind, Stmt, guarded, sequence, statement, stmt_list
 from tensorsched.transform.barriers import SWIZZLED, UNIFORM
+from tensorsched.transform.machine.unit import ROLLED_COPIES
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.instructions import PAIR
 from tensorsched.transform.tensor_cores.roles import all_used, is_staged, tile_of
@@ -114,6 +115,8 @@ class Rings:
                 part = part.with_children(
                     [self.with_fetches(child, stages, inner) for child in part.children]
                 )
+                if type(part) is For and part.kind is ForKind.SERIAL:  # Copies would only take registers.
+                    part = part.replace(annotations={ROLLED_COPIES: 1})
             result.append(part)
             for fetch in [fetch for fetch, end in ends.items() if end == position]:
                 fetch.ring.is_busy = False

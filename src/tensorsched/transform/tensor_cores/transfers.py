@@ -17,6 +17,7 @@ from tensorsched.tir.operators import all_of, const, if_then_else
 from tensorsched.tir.stmt import NOTHING, ForKind, IfThenElse, Stmt, guarded, sequence
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import redirect, substitute_stmt
+from tensorsched.transform.machine.unit import ROLLED_COPIES
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.boxes import Box, Copy, Host, find_box, load_in
 from tensorsched.transform.tensor_cores.instructions import PAIR
@@ -47,7 +48,8 @@ def _cursor(shape: Shape, thread: Var, layout: Layout, run: Sequence[int], unrol
 
 
 def _around(at: Cursor, body: Stmt) -> Stmt:
-    return guarded(at.is_owner, at.loop(2, at.loop(1, body), ForKind.SERIAL))
+    rolled = at.loop(2, at.loop(1, body), ForKind.SERIAL)
+    return guarded(at.is_owner, rolled.replace(annotations={ROLLED_COPIES: 1}))
 
 
 def by_threads(block: Map, thread: Var, layout: Layout, run: Sequence[int], unrolled: int) -> Stmt:
@@ -75,9 +77,12 @@ class Transfer:
         self.is_shared = self.is_async = False
         if self.copy and chip.is_hopper:
             place = Swizzled(self.tile, load.shape, axis)
-            self.box = find_box(self.copy, place, facts, host, in_halves=True) if in_pairs else None
-            self.is_shared = not self.needs_threads
-            self.box = self.box if self.is_shared else find_box(self.copy, place, facts, host)
+            self.box = find_box(self.copy, place, facts, host)
+            # Only such rows load the cache so much that sharing them repays a cluster.
+            if in_pairs and self.box and self.box.straddles:
+                halves = find_box(self.copy, place, facts, host, in_halves=True)
+                if halves and halves.condition is TRUE:
+                    self.box, self.is_shared = halves, True
 
     @property
     def needs_threads(self) -> bool:
@@ -135,7 +140,7 @@ class Transfer:
         at = _cursor(shape, thread, layout, run, 1 if self.box else _IN_FLIGHT)
         if not self.copy or width * size < 4 or not (found := self._vectors(at, width)):
             return self._plainly(place, thread, *coalescing(self.load, self.host.aligned, thread_bits))
-        (copy, is_whole), self.is_async = found, True
+        copy, is_whole = found
         first = [
             at.number([None if bit in run else bit for bit in bits_of(shape)[x]]) for x in axes_of(shape)
         ]
@@ -143,7 +148,10 @@ class Transfer:
         source = instructions.source_address(copy.element)
         source = if_then_else(is_inside, source, const(0, source.dtype)) if source.reads else source
         start = instructions.copy_async(place.element(first), source, width * size, is_inside)
-        quick = sequence([_around(at, start), instructions.expect_copies(barrier)])
+        # Copies must be fenced once they are done. A fallback waits for that, to spare the usual way.
+        self.is_async = not self.box
+        waited = sequence([instructions.await_copies(), instructions.fence_shared()])
+        quick = sequence([_around(at, start), waited if self.box else instructions.expect_copies(barrier)])
         if is_whole is TRUE:
             return quick
         # A warp agrees on one way, so that in the slow one its lanes can take neighbouring elements.
