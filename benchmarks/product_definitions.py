@@ -47,7 +47,9 @@ SCORES = {
     "full": lambda score, h, i, j: score,
     "causal": lambda score, h, i, j: _masked(j <= i, score),
     "window": lambda score, h, i, j: _masked(te.all(j <= i, i - j < 1024), score),
-    "bias": lambda score, h, i, j: score - te.abs((i - j).astype("float32")) * ((h + 1).astype("float32") / 512),
+    "bias": lambda score, h, i, j: (
+        score - te.abs((i - j).astype("float32")) * ((h + 1).astype("float32") / 512)
+    ),
 }
 
 

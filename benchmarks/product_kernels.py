@@ -64,7 +64,9 @@ def attention_kernel(
     whole = (top if CAUSAL else length) // N * N
     end = tl.minimum(top + M, length) if CAUSAL else length
     state = attend(state, query, k + head, v + head, i, 0, whole, length, scale, N, "")
-    state = attend(state, query, k + head, v + head, i, whole, end, length, scale, N, "causal" if CAUSAL else "end")
+    state = attend(
+        state, query, k + head, v + head, i, whole, end, length, scale, N, "causal" if CAUSAL else "end"
+    )
     tl.store(out + at, state[2] * (1 / state[1])[:, None], mask=inside)
 
 

@@ -55,11 +55,15 @@ def _attention_peers(size, q, k, v, out):
             with sdpa_kernel(backend):
                 return functional.scaled_dot_product_attention(*arrays, is_causal=kind == "causal")[0]
 
-        backends = {"flash": SDPBackend.FLASH_ATTENTION} | ({"cuDNN": SDPBackend.CUDNN_ATTENTION} if q.is_cuda else {})
+        backends = {"flash": SDPBackend.FLASH_ATTENTION} | (
+            {"cuDNN": SDPBackend.CUDNN_ATTENTION} if q.is_cuda else {}
+        )
         return {name: functools.partial(attend, backend) for name, backend in backends.items()}
     options = {"score_mod": lambda score, b, h, i, j: score - (i - j).abs() * ((h + 1) / 512)}
     if kind == "window":
-        mask = flex_attention.create_block_mask(lambda b, h, i, j: (j <= i) & (i - j < 1024), 1, 1, length, length)
+        mask = flex_attention.create_block_mask(
+            lambda b, h, i, j: (j <= i) & (i - j < 1024), 1, 1, length, length
+        )
         options = {"block_mask": mask}
     compiled = torch.compile(flex_attention.flex_attention, dynamic=False)
     return {"FlexAttention": lambda: compiled(*arrays, **options)[0]}
@@ -99,8 +103,15 @@ CASES = {
             for size in ((64, 56, 128), (32, 14, 512), (33, 45, 100))
         ),
         Case("int4", product_definitions.int4_matmul, _int4_peers, (16, 8192, 8192)),
-        *(_attention("attention", size=(64, 4096, width, kind)) for width in (128, 64) for kind in ("full", "causal")),
-        *(_attention("other_attention", size=(*size, "causal")) for size in ((256, 1024, 128), (20, 3001, 96), (8, 512, 64))),
+        *(
+            _attention("attention", size=(64, 4096, width, kind))
+            for width in (128, 64)
+            for kind in ("full", "causal")
+        ),
+        *(
+            _attention("other_attention", size=(*size, "causal"))
+            for size in ((256, 1024, 128), (20, 3001, 96), (8, 512, 64))
+        ),
         *(_attention("flex", size=(64, 4096, 128, kind)) for kind in ("bias", "window")),
     ],
     "cpu": [
@@ -110,8 +121,19 @@ CASES = {
     ],
 }
 # Each compiler is timed with the one of these that suits it best: a tile, its warps and its stages.
-_MATMUL_TILES = [((128, 256, 64), 8, 3), ((128, 256, 64), 8, 4), ((128, 128, 64), 4, 3), ((128, 128, 64), 8, 4)]
-_ATTENTION_TILES = [((128, 128), 8, 2), ((128, 128), 8, 3), ((128, 64), 8, 3), ((64, 64), 4, 3), ((64, 128), 4, 2)]
+_MATMUL_TILES = [
+    ((128, 256, 64), 8, 3),
+    ((128, 256, 64), 8, 4),
+    ((128, 128, 64), 4, 3),
+    ((128, 64, 64), 8, 6),
+]
+_ATTENTION_TILES = [
+    ((128, 128), 8, 2),
+    ((128, 128), 8, 3),
+    ((128, 64), 8, 3),
+    ((64, 64), 4, 3),
+    ((64, 128), 4, 2),
+]
 
 
 def random_array(tensor, device):
@@ -135,17 +157,19 @@ def _scheduled(case, options):
 
 def _tiled(name, arrays, tiles):
     """`arrays` has the result third or fourth, and may end with options."""
-    calls, out = {}, [each for each in arrays if torch.is_tensor(each)][-1]
+    calls, first, out = {}, [], [each for each in arrays if torch.is_tensor(each)][-1]
     for side, module in (("Triton", under_triton(product_kernels)), ("ours", product_kernels)):
         for tile, warps, stages in tiles:
             call = functools.partial(getattr(module, name), *arrays, tile, num_warps=warps, num_stages=stages)
             calls[side, tile, warps, stages] = call
             out.fill_(torch.nan)
             call()
-            wanted = out.clone() if len(calls) == 1 else wanted
-            require_close(out, wanted, name)
+            first = first or [out.clone()]
+            require_close(out, first[0], name)
     seconds = seconds_of(calls, "cuda")
-    return *(min(time for key, time in seconds.items() if key[0] == side) for side in ("ours", "Triton")), "Triton"
+    return *(
+        min(time for key, time in seconds.items() if key[0] == side) for side in ("ours", "Triton")
+    ), "Triton"
 
 
 def _tile_cases():
@@ -155,18 +179,31 @@ def _tile_cases():
     for width in (128, 64):
         for kind in ("full", "causal"):
             size, flag = (64, 4096, width), kind == "causal"
-            yield "tile_attention", (*size, kind), lambda s=size, f=flag: _tiled("attention", [*random(4, *s), f], _ATTENTION_TILES)
+            yield (
+                "tile_attention",
+                (*size, kind),
+                lambda s=size, f=flag: _tiled("attention", [*random(4, *s), f], _ATTENTION_TILES),
+            )
 
 
 def run(options):
-    cases = [(case.group, case.size, functools.partial(_scheduled, case, options)) for case in CASES[options.device]]
+    cases = [
+        (case.group, case.size, functools.partial(_scheduled, case, options))
+        for case in CASES[options.device]
+    ]
     ratios = defaultdict(list)
     print_heading("Products and attention", "Workload", "Size", "tensorsched", "Fastest peer", "Ratio")
     for group, size, measure in [*cases, *(_tile_cases() if options.device == "cuda" else ())]:
         if not options.only or group in options.only:
             ours, theirs, peer = measure()
             ratios[group].append(theirs / ours)
-            print_row(group, ", ".join(map(str, size)), shown(ours), f"{shown(theirs)} {peer}", f"{theirs / ours:.2f}x")
+            print_row(
+                group,
+                ", ".join(map(str, size)),
+                shown(ours),
+                f"{shown(theirs)} {peer}",
+                f"{theirs / ours:.2f}x",
+            )
     print()
     for group, found in ratios.items():
         print(f"- {group}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x")

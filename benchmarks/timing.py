@@ -25,7 +25,7 @@ def _cpu_burst(call):
 
 
 def _gpu_burst(call, flush):
-    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(8)]
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
     for start, end in pairs:
         flush.zero_()  # Empties the L2 cache, and keeps the GPU busy while the call is queued.
         start.record()
@@ -39,8 +39,9 @@ def seconds_of(calls, device):
     """For each call, its best time on a CPU, or its median on a GPU."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device) if device == "cuda" else None
     times = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
+    # A GPU at its power limit slows whatever runs after the hottest kernel, so the order changes.
+    for number in range(ROUNDS if flush is None else 2 * ROUNDS):
+        for name, call in list(calls.items())[:: -1 if number % 2 else 1]:
             times[name] += _cpu_burst(call) if flush is None else _gpu_burst(call, flush)
     return {name: (min if flush is None else statistics.median)(each) for name, each in times.items()}
 

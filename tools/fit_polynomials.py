@@ -54,6 +54,13 @@ def problems(precision: int) -> dict[str, Problem]:
             lambda x: -mp.log(mp.erfc(x)) / x - 1,
             erf_weight,
         ),
+        "erfc": Problem(
+            "erfc(x) = 2**(x * P(x)), to an ulp of 2",
+            0,
+            erf_limit(precision),
+            lambda x: mp.log(mp.erfc(x), 2) / x,
+            lambda x: x * (mp.erfc(x) + mp.ldexp(2, -precision)) * mp.ln2 / 4,
+        ),
         "log": Problem(
             "log((1 + s) / (1 - s)) = 2 * s + s**3 * P(s**2)",
             0,

@@ -41,6 +41,9 @@ ALIASES = {
 BORROWED = {
     "": {
         "auto": "autoschedule",
+        "auto.tuning": "tune",
+        "interop.arrays": "op",
+        "interop.pytorch": "torch_op",
         "compiler": "CompilationError compile",
         "compiler.autotuner": "Config autotune heuristics",
         "compiler.errors": "OutOfResources",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tensorsched.arith import Facts, Form
@@ -207,7 +207,7 @@ def stride_of(read: Read, variable: Var) -> float:
 class Flow:
     """Stages that are `taken` have their schedules already, and count as if they were extern."""
 
-    def __init__(self, schedule: Schedule, sizes: Mapping[Var, int], taken: Collection[Stage] = ()) -> None:
+    def __init__(self, schedule: Schedule, sizes: dict[Var, int], taken: Collection[Stage] = ()) -> None:
         self.schedule, self.taken, self.graph = schedule, taken, schedule.graph()
         # Rolling leaves stages that nothing reads, but for the state of a scan.
         for stage in reversed(schedule.stages):

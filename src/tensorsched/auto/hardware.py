@@ -72,4 +72,6 @@ def gpu_of(target: Any = "cuda") -> Gpu:
     else:
         threads = min(target.max_num_threads, device.max_threads_per_block)
         gpu = Gpu(device.multi_processor_count, threads, min(device.max_shared_memory_per_block, 227 * 1024))
-    return gpu._replace(chip=chip_of(target)) if is_cuda else gpu._replace(unrolled=400)  # Some OpenCL compilers take minutes over more.
+    return (
+        gpu._replace(chip=chip_of(target)) if is_cuda else gpu._replace(unrolled=400)
+    )  # Some OpenCL compilers take minutes over more.

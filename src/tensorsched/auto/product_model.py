@@ -7,16 +7,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tensorsched.analysis.banks import SECTOR
 from tensorsched.auto.flow import operations_of
 from tensorsched.auto.hardware import Cpu, Gpu
-from tensorsched.auto.products import FEWEST, Product, Side, loads_in
+from tensorsched.auto.products import FEWEST, Product, Side
 from tensorsched.tir.axis import IterVar
 
 _ROW_BYTES = 128
-_PRODUCT_RATE = 4096  # Bytes of one operand that a multiprocessor multiplies in a cycle, with wgmma.
-_WARP_RATE = 0.6  # Of that, with mma.sync.
-_SHARED_RATE, _CACHE_RATE, _MEMORY_RATE = 128, 56, 13  # Bytes in a cycle, for each multiprocessor.
-_LAUNCH, _LATENCY, _STEP = 4500, 1200, 90  # Cycles.
+# These were measured on an H100, in cycles of its highest clock.
+_PRODUCT_RATE = 3450  # Bytes of one operand that a multiprocessor multiplies in a cycle, with wgmma.
+_WARP_RATE = 0.57  # Of that, with mma.sync.
+_CACHE_RATE, _STRADDLING_RATE, _MEMORY_RATE = 51, 37, 11  # Bytes in a cycle, for each multiprocessor.
+_LAUNCH, _LATENCY, _STEP = 6000, 1500, 110  # Cycles.
 
 
 class ProductTiling(NamedTuple):
@@ -35,6 +37,8 @@ def _power_above(extent: int) -> int:
 
 def shared_out(size: int, extents: Sequence[int]) -> list[int]:
     """Powers of two whose product is up to `size`, that waste least of the axes. Later ones get more."""
+    if size.bit_count() > 1:
+        return [*[1] * (len(extents) - 1), size]
     options = [[1 << n for n in range(min(size, _power_above(extent)).bit_length())] for extent in extents]
     fitting = (each for each in itertools.product(*options) if math.prod(each) <= size)
     return list(min(fitting, key=lambda each: (tiles_of(each, extents), [-n for n in reversed(each)])))
@@ -51,9 +55,8 @@ def _count(side: Side, axes: Sequence[IterVar], size: int) -> int:
 
 def _bytes(side: Side) -> float:
     """That are loaded for each element of an operand."""
-    volume, nodes = side.extent * side.node.steps, side.node.flow.nodes
-    loads = [(x.dtype.bytes, nodes[side.node.flow.schedule[x.producer]].volume) for x in loads_in(side.value)]
-    return sum(size * (min(count / volume, 1) if side.is_computed else 1) for size, count in loads)
+    volume = side.extent * side.node.steps
+    return sum(x.bytes * (min(x.volume / volume, 1) if side.is_computed else 1) for x in side.sources)
 
 
 def _cycles(product: Product, tiling: ProductTiling, gpu: Gpu) -> float:
@@ -64,24 +67,47 @@ def _cycles(product: Product, tiling: ProductTiling, gpu: Gpu) -> float:
     batch = math.prod(map(left.size_of, product.batch))
     tiles = batch * _count(left, left.axes, rows) * _count(right, right.axes, columns) * pieces
     steps = -(-_count(left, node.reduce_axes, depth) // pieces)
-    loaded = (rows * _bytes(left) + columns * _bytes(right)) * depth
-    held = rows * columns * (1 + left.written.dtype.startswith("float8")) / (32 * warps)
+    loaded = (rows * _bytes(left) + _power_above(columns) * _bytes(right)) * depth
+    held = rows * _power_above(columns) * (1 + left.written.dtype.startswith("float8")) / (32 * warps)
     room = gpu.chip.shared_bytes // (stages * loaded + warps * 2048 + 2048)
     resident = min(room, 65536 // (32 * warps * (held + 48) + 128 * 32), 4, -(-tiles // gpu.multiprocessors))
     if resident < 1 or held > 128:
         return math.inf
     multiplying = rows * columns * depth * size / _PRODUCT_RATE / (1 if is_wide else _WARP_RATE)
-    read = (rows * columns / 64 + rows * (not left.is_computed)) if is_wide else 2 * math.sqrt(rows * columns * warps)
-    prologue = sum(n * depth * operations_of([x.value]) / 64 for x, n in ((left, rows), (right, columns)) if x.is_computed)
-    busy = max(multiplying, read * depth * size / _SHARED_RATE, loaded / _CACHE_RATE, prologue) + 0.2 * loaded / _CACHE_RATE
-    alone = max(multiplying + 2 * prologue * 4 / warps + _STEP, _LATENCY / max(stages - 1, 1))
+    multiplying *= 1.12 if left.written.dtype.startswith("float8") and depth < 256 else 1
+    prologue = sum(
+        n * depth * operations_of([x.value]) / 128
+        for x, n in ((left, rows), (right, columns))
+        if x.is_computed
+    )
+    pitches = [x.shape[-1] * x.bytes for side in product.sides for x in side.sources if x.shape]
+    loading = loaded / (
+        _STRADDLING_RATE if any(pitch % SECTOR == SECTOR // 2 for pitch in pitches) else _CACHE_RATE
+    )
+    issuing = prologue + _STEP * warps / 4
+    busy = (multiplying**8 + loading**8 + issuing**8) ** (1 / 8) * (
+        1.4 if stages < 3 else 1 + 0.25 / stages**2
+    )
+    alone = max(multiplying + prologue * (1 + 1 / warps) + _STEP * 4 / warps, _LATENCY / max(stages - 1, 1))
     stored = rows * columns * (4 if pieces > 1 else product.root.bytes)
-    ending = stored / 48 + rows * columns * product.root.operations * (product.root is not node) / 100 + 300
+    ending = (
+        stored / 64 + rows * columns * product.root.operations * (product.root is not node) / 160
+    ) * 8 / warps + 300
     turns = -(-tiles // gpu.multiprocessors)
-    total = max(turns * steps * busy + ending * (turns if resident == 1 else 1), -(-turns // resident) * (steps * alone + ending))
-    moved = batch * node.steps * sum(x.extent * _bytes(x) for x in product.sides) + node.volume * product.root.bytes
-    joining = _LAUNCH + node.volume * (4 * pieces + product.root.bytes) / (2 * _MEMORY_RATE * gpu.multiprocessors)
-    streaming = moved / min(_MEMORY_RATE * gpu.multiprocessors, tiles * resident * (stages * loaded) / _LATENCY)
+    total = max(
+        turns * steps * busy + ending * (turns if resident == 1 else 1),
+        -(-turns // resident) * (steps * alone + ending),
+    )
+    moved = (
+        batch * node.steps * sum(x.extent * _bytes(x) for x in product.sides)
+        + node.volume * product.root.bytes
+    )
+    joining = _LAUNCH + node.volume * (4 * pieces + product.root.bytes) / (
+        2 * _MEMORY_RATE * gpu.multiprocessors
+    )
+    streaming = moved / min(
+        _MEMORY_RATE * gpu.multiprocessors, tiles * resident * (stages * loaded) / _LATENCY
+    )
     return (total**4 + streaming**4) ** 0.25 + joining * (pieces > 1)
 
 
@@ -99,12 +125,14 @@ def _gemm_tilings(product: Product, gpu: Gpu) -> Iterator[ProductTiling]:
         unit, sizes = _ROW_BYTES // left.written.dtype.bytes, (64, 128, 256)
         heights = {min(size, max(_power_above(left.extent), FEWEST)) for size in sizes}
         widths = {min(size, max(_power_above(right.extent), FEWEST)) for size in sizes}
+        if gpu.chip.is_hopper and len(right.axes) == 1 and right.extent > 128 and not right.is_computed:
+            widths |= {192, 224}  # For a last round of tiles that would be nearly empty.
         depths = {min(unit * n, max(_power_above(node.steps), unit // 4)) for n in (1, 2, 4)}
         for rows, columns, depth in itertools.product(*map(sorted, (heights, widths, depths))):
-            warps = 8 if rows * columns > 128 * 128 or (rows > 64 and gpu.chip.is_hopper) else 4
-            loaded = (rows * _bytes(left) + columns * _bytes(right)) * depth
+            warps = 8 if rows * _power_above(columns) > 128 * 128 or (rows > 64 and gpu.chip.is_hopper) else 4
+            loaded = (rows * _bytes(left) + _power_above(columns) * _bytes(right)) * depth
             most = [int((gpu.chip.shared_bytes / n - warps * 2048 - 2048) // loaded) for n in (1, 2, 3)]
-            for stages in sorted({min(each, 8) for each in most if each >= 3} or {2}):
+            for stages in sorted({min(each, 8) for each in most if each >= 3} or {2}, reverse=True):
                 for pieces in (1, 2, 3, 4, 8, 16, 32, 64) if may_split else (1,):
                     if pieces == 1 or node.steps >= 4 * pieces * depth:
                         yield ProductTiling(rows, columns, depth, warps, stages, pieces, is_swapped)
@@ -115,7 +143,9 @@ def _attention_tilings(product: Product, hardware: Cpu | Gpu) -> Iterator[Produc
     queries, values = product.sides
     columns = _power_above(values.extent)
     if isinstance(hardware, Cpu):
-        yield from (ProductTiling(rows, columns, keys, 4, 1) for rows, keys in ((128, 128), (64, 128), (64, 256)))
+        yield from (
+            ProductTiling(rows, columns, keys, 4, 1) for rows, keys in ((128, 128), (64, 128), (64, 256))
+        )
         return
     dtype = product.scores.sides[0].written.dtype
     widest = max(columns, min(_power_above(product.scores.node.steps), 256))
@@ -123,10 +153,17 @@ def _attention_tilings(product: Product, hardware: Cpu | Gpu) -> Iterator[Produc
         side = next((n for n in (64, 32) if (3 * widest + n + 16) * n * 4 <= hardware.shared_bytes), 16)
         yield ProductTiling(side, columns, side, 8 if side == 64 else 4, 1)
         return
-    keys = 128 if widest <= 128 and hardware.chip.is_hopper else 64 if widest <= 128 or hardware.chip.is_hopper else 32
+    keys = (
+        128
+        if widest <= 128 and hardware.chip.is_hopper
+        else 64
+        if widest <= 128 or hardware.chip.is_hopper
+        else 32
+    )
     tiles = math.prod(map(queries.size_of, product.batch)) * _count(queries, queries.axes, 128)
-    large, small = ProductTiling(128, columns, keys, 8, 2), ProductTiling(64, columns, min(keys, 64), 4, 2)
-    yield from (large, small) if 2 * tiles > hardware.multiprocessors and queries.extent > 64 else (small, large)
+    large, small = ProductTiling(128, columns, keys, 8, 2), ProductTiling(64, columns, keys, 4, 2)
+    is_large = 2 * tiles > hardware.multiprocessors and queries.extent > 64
+    yield from (large, small) if is_large else (small, large)
 
 
 def ranked(product: Product, hardware: Cpu | Gpu) -> list[ProductTiling]:

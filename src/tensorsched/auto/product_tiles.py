@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tensorsched.arith.form import Compound, Form
 from tensorsched.auto.hardware import Cpu, Gpu
 from tensorsched.auto.loops import Site, arrange, cut, fused, moved_last, present, stage_of
 from tensorsched.auto.product_model import ProductTiling, shared_out
@@ -15,6 +16,7 @@ from tensorsched.te.contraction import gemm_block
 from tensorsched.te.define import thread_axis
 from tensorsched.te.stage import Stage
 from tensorsched.tir.axis import IterVar
+from tensorsched.tir.expr import FloorDiv, Var
 
 _PITCH_BYTES, _ALIGNMENT = 128, 16
 _WORTH_PACKING = 128  # Uses of each element.
@@ -32,24 +34,36 @@ def _cached(side: Side, load: Any, scope: str) -> Any:
     own, numbers = {tuple(map(id, each.indices)) for each in loads_in(side.written)}, []
     for reader in readers:
         found = dataflow.loads_of(reader.op, schedule.versions_read(reader, load.producer))
-        numbers.append([n for n, x in enumerate(found) if reader in side.stages or tuple(map(id, x.indices)) in own])
+        numbers.append(
+            [n for n, x in enumerate(found) if reader in side.stages or tuple(map(id, x.indices)) in own]
+        )
     pairs = [(reader.op.output(0), chosen) for reader, chosen in zip(readers, numbers, strict=True) if chosen]
     return pairs and schedule.cache_read(load.producer, scope, *map(list, zip(*pairs, strict=True)))
 
 
 def _packed(side: Side, depth: IterVar) -> set[Stage]:
-    """Copy an operand that the copy engine cannot take into memory that it can. Gives the stages to inline."""
+    """Copy an operand that the copy engine cannot take into memory that it can.
+
+    Gives the stages to inline.
+    """
     load, flow = copied_load(side.value), side.node.flow
     if load is None or any(x.reads for x in load.indices):
         return set()
     if side.node.volume * side.node.steps < _WORTH_PACKING * flow.nodes[flow.schedule[load.producer]].volume:
         return set()
-    source, atoms = flow.nodes[flow.schedule[load.producer]], [flow.facts.unbounded(x).atom for x in load.indices]
+    source, atoms = (
+        flow.nodes[flow.schedule[load.producer]],
+        [flow.facts.unbounded(x).atom for x in load.indices],
+    )
     allowed = [depth, *(x for x in side.axes[-1:] if load.dtype.bits == 16 and side.size_of(x) >= FEWEST)]
     is_along = any(atom is axis.var for atom in atoms[-1:] for axis in allowed)
     along = len(atoms) - 1 if is_along else next((n for n, x in enumerate(atoms) if x is depth.var), None)
     pitch = source.sizes[-1]
-    if along is None or len(atoms) < 2 or (is_along and (pitch.terms or pitch.constant * load.dtype.bytes % _ALIGNMENT == 0)):
+    if (
+        along is None
+        or len(atoms) < 2
+        or (is_along and (pitch.terms or pitch.constant * load.dtype.bytes % _ALIGNMENT == 0))
+    ):
         return set()
     if not (copy := _cached(side, load, "global")):
         return set()
@@ -61,23 +75,48 @@ def _packed(side: Side, depth: IterVar) -> set[Stage]:
     return {stage} - {packed}
 
 
+def _is_steady(index: Form) -> bool:
+    """Whether neighbouring elements read the same place along an index, or neighbouring ones."""
+    quotients = [x for x in index.terms if type(x) is Compound and x.kind is FloorDiv and not x.b.terms]
+    is_even = all(abs(n) == 1 and (isinstance(x, Var) or x in quotients) for x, n in index.terms.items())
+    return is_even and not any(leaf.reads for leaf in index.leaves())
+
+
 def _sources(side: Side, skipped: Any = None) -> list[Stage]:
     """Caches for what an operand is worked out from, which can then be loaded ahead."""
-    loads, schedule = loads_in(side.value) if side.is_computed else [], side.node.flow.schedule
-    tensors = [load.producer for load in loads]
-    plain = [x for x in loads if tensors.count(x.producer) == 1 and schedule[x.producer] is not skipped]
-    depth = {axis.var for axis in side.node.reduce_axes}
-    wanted = [x for x in plain if x.variables & depth and not any(index.reads or index.variables and _is_irregular(side, index) for index in x.indices)]
-    return [schedule[copy] for load in wanted if (copy := _cached(side, load, "shared"))]
+    flow, loads = side.node.flow, loads_in(side.value) if side.is_computed else []
+    tensors, depth = [load.producer for load in loads], {axis.var for axis in side.node.reduce_axes}
+    caches = []
+    for load in loads:
+        is_box = tensors.count(load.producer) == 1 and all(
+            map(_is_steady, map(flow.facts.unbounded, load.indices))
+        )
+        if is_box and load.variables & depth and flow.schedule[load.producer] is not skipped:
+            caches.append(_cached(side, load, "shared"))
+    return [flow.schedule[cache] for cache in caches if cache]
 
 
-def _is_irregular(side: Side, index: Any) -> bool:
-    """Whether a tile of the operand may read more than a small box along this index."""
-    form = side.node.flow.facts.unbounded(index)
-    return any(abs(n) > 1 or getattr(atom, "b", form).terms and not hasattr(atom, "name") for atom, n in form.terms.items())
+def _vectors(product: Product, tiled: Collection[int]) -> list[Stage]:
+    """Caches for what the epilogue reads along just one axis of its tile, such as a bias."""
+    root, schedule, caches = product.root, product.root.flow.schedule, []
+    axes, producers = {root.axes[n].var for n in tiled}, [read.producer for read in root.reads]
+    for read in root.reads if root is not product.node else ():
+        own = [index.atom for index in read.indices if index.variables & axes]
+        is_vector = len(own) == 1 and own[0] in axes and all(map(_is_steady, read.indices))
+        is_private = read.reader is root or len(read.reader.consumers) == 1
+        if (
+            is_vector
+            and is_private
+            and producers.count(read.producer) == 1
+            and read.producer is not product.node
+        ):
+            caches.append(schedule.cache_read(read.load.producer, "shared", read.reader.op.output(0)))
+    return list(map(schedule.stage_of, caches))
 
 
-def _root_loops(root: Stage, factors: Mapping[int, int], rows: Sequence[int], band: int, hardware: Cpu | Gpu) -> Site:
+def _root_loops(
+    root: Stage, factors: Mapping[int, int], rows: Sequence[int], band: int, hardware: Cpu | Gpu
+) -> Site:
     """Tile the root, and give out its tiles with those of neighbouring `rows` first."""
     parts = [cut(root, axis, factors.get(n, 1)) for n, axis in enumerate(root.op.axis)]
     tiles = [outer for outer, _ in parts]
@@ -108,7 +147,12 @@ def _band(side: Side, axis: IterVar, factor: int, rows: int) -> int:
     return min(divisors, key=lambda n: abs(math.log2(n / most)) + n % 2)
 
 
-def _as_block(stage: Stage, spatial: Sequence[Sequence[Any]], depths: Sequence[tuple[IterVar, int]], tiling: ProductTiling) -> Site:
+def _as_block(
+    stage: Stage,
+    spatial: Sequence[Sequence[Any]],
+    depths: Sequence[tuple[IterVar, int]],
+    tiling: ProductTiling,
+) -> Site:
     """Tensorize all of a stage's tile, with these factors of its reduction axes."""
     parts = [cut(stage, axis, factor) for axis, factor in depths]
     outer, inner = [part[0] for part in parts], [part[1] for part in parts]
@@ -121,7 +165,9 @@ def _as_block(stage: Stage, spatial: Sequence[Sequence[Any]], depths: Sequence[t
 def _depths(side: Side, size: int) -> list[tuple[IterVar, int]]:
     """The longest axis comes last, and so is tiled first."""
     axes = sorted(side.node.reduce_axes, key=side.size_of)
-    factors = shared_out(size, [min(side.size_of(axis), size) if axis is axes[-1] else side.size_of(axis) for axis in axes])
+    factors = shared_out(
+        size, [min(side.size_of(axis), size) if axis is axes[-1] else side.size_of(axis) for axis in axes]
+    )
     return list(zip(axes, factors, strict=True))
 
 
@@ -156,7 +202,10 @@ def tile_product(product: Product, tiling: ProductTiling, hardware: Cpu | Gpu) -
     rows = [n for n in groups[1] if places[n] is not None]
     band = 0 if product.scores else _band(left, left.axes[-1], factors[groups[1][-1]], tiling.rows)
     placed = {places[n]: size for n, size in factors.items() if places[n] is not None}
-    stage.compute_at(*_root_loops(root, placed, [places[n] for n in rows], band, hardware))
+    stage.compute_at(*(tile := _root_loops(root, placed, [places[n] for n in rows], band, hardware)))
+    vectors = _vectors(product, placed) if isinstance(hardware, Gpu) and root is product.root.stage else []
+    for vector in vectors:
+        vector.compute_at(*tile)
     site = _as_block(stage, [[stage.op.axis[n] for n in group] for group in groups], depths, tiling)
     if scores := product.scores:
         scores.node.stage.compute_at(*site)
@@ -166,4 +215,4 @@ def tile_product(product: Product, tiling: ProductTiling, hardware: Cpu | Gpu) -
         source.compute_at(*site)
     for each in [each for each in schedule.stages if each in inlined]:
         each.compute_inline()
-    return {root, stage, *inlined, *sources, *([scores.node.stage] if scores else [])}
+    return {root, stage, *inlined, *sources, *vectors, *([scores.node.stage] if scores else [])}

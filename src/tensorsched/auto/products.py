@@ -41,7 +41,9 @@ class Side:
     def __init__(self, node: Node, written: PrimExpr, other: PrimExpr, taken: set[Stage]) -> None:
         self.node, self.written, schedule = node, written, node.flow.schedule
         self.axes = [x for x in node.axes if x.var in written.variables - other.variables]
-        self.uses = math.prod(n for x, n in zip(node.axes, node.shape, strict=True) if x.var not in written.variables)
+        self.uses = math.prod(
+            n for x, n in zip(node.axes, node.shape, strict=True) if x.var not in written.variables
+        )
         self.extent = math.prod(map(self.size_of, self.axes))
         self.stages: set[Stage] = set()
         self.value = written
@@ -77,12 +79,19 @@ class Side:
             self.value, self.stages = value, stages
 
     @property
+    def sources(self) -> list[Node]:
+        return [self.node.flow.nodes[self._schedule[load.producer]] for load in loads_in(self.value)]
+
+    @property
     def is_computed(self) -> bool:
         return copied_load(self.value) is None
 
 
 class Product:
-    """A contraction, and the `root` whose kernel does it. `places` has the root's axis for each of its own."""
+    """A contraction, and the `root` whose kernel does it.
+
+    `places` has the root's axis for each of its own.
+    """
 
     def __init__(self, node: Node, sides: Sequence[Side], taken: set[Stage]) -> None:
         self.node, self.sides, self.root, self.places = node, list(sides), node, list(range(len(node.axes)))
@@ -134,10 +143,18 @@ def _repays(sides: Sequence[Side], hardware: Cpu | Gpu) -> bool:
     small, large = sorted(side.extent for side in sides)
     is_narrow = all(hardware.chip.multiplies(x.written.dtype) and x.written.dtype.bits < 32 for x in sides)
     is_wide = sides[0].node.op.reduction.dtype.bits <= 32
-    return is_narrow and is_wide and small >= 2 and min(large, sides[0].node.steps) >= FEWEST and small * large >= FEWEST**2
+    return (
+        is_narrow
+        and is_wide
+        and small >= 2
+        and min(large, sides[0].node.steps) >= FEWEST
+        and small * large >= FEWEST**2
+    )
 
 
-def _score_product(flow: Flow, score: PrimExpr, readers: set[Stage], taken: set[Stage]) -> tuple[Any, set[Stage]]:
+def _score_product(
+    flow: Flow, score: PrimExpr, readers: set[Stage], taken: set[Stage]
+) -> tuple[Any, set[Stage]]:
     """The one contraction that a score is made from, if nothing else needs it, and the stages between."""
     schedule, graph, between = flow.schedule, flow.graph, set[Stage]()
 
@@ -166,11 +183,19 @@ def _attention(node: Node, taken: set[Stage]) -> Product | None:
         return None
     inner = flow.nodes[flow.schedule[load.producer]]
     scores = Product(inner, _sides(inner, taken), taken | {node.stage})
-    keys = {x.var for x, index in zip(inner.axes, load.indices, strict=True) if node.reduce_axes[0].var in index.variables}
+    keys = {
+        x.var
+        for x, index in zip(inner.axes, load.indices, strict=True)
+        if node.reduce_axes[0].var in index.variables
+    }
     scores.sides.sort(key=lambda side: any(axis.var in keys for axis in side.axes))
     own = [flow.facts.unbounded(index).atom for index in load.indices]
     is_plain = all(atom is not None or size == 1 for atom, size in zip(own, inner.shape, strict=True))
-    if not is_plain or len(keys) != 1 or any(x.variables for axis in sides[1].axes for x in [axis.dom.extent]):
+    if (
+        not is_plain
+        or len(keys) != 1
+        or any(x.variables for axis in sides[1].axes for x in [axis.dom.extent])
+    ):
         return None
     product = Product(node, sides, taken)
     product.scores, sides[0].stages = scores, between
@@ -183,9 +208,13 @@ def rollable(flow: Flow) -> list[Stage]:
     found = []
     for stage, node in flow.nodes.items():
         is_candidate = node.is_regular and node.is_long and len(node.axes) > 1 and is_sum(node.op.reduction)
-        if is_candidate and (term := Softmax(stage).term) and term.factor.reads:
-            if _score_product(flow, term.score, set(flow.nodes), set())[0] is not None:
-                found.append(stage)
+        term = Softmax(stage).term if is_candidate else None
+        if (
+            term
+            and term.factor.reads
+            and _score_product(flow, term.score, set(flow.nodes), set())[0] is not None
+        ):
+            found.append(stage)
     return found
 
 

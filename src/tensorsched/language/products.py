@@ -10,13 +10,13 @@ from tensorsched.language.core import builtin, checked_shape, current, described
 from tensorsched.language.dtypes import float16, float32, int32
 from tensorsched.tir import operators
 from tensorsched.tir.blocks import AXES, DEPTH, Gemm, is_tile, new_tile
-from tensorsched.tir.expr import PrimExpr, Var
+from tensorsched.tir.expr import Var
 from tensorsched.tir.traverse import substitute_expr
 
 _PRECISIONS = (None, "tf32", "tf32x3", "bf16x3", "bf16x6", "ieee")
 
 
-def _operand(x: Any, summed: Var) -> PrimExpr:
+def _operand(x: Any, summed: Var) -> Any:
     is_plain = is_tile(x.expr) and not any(index.reads for index in x.expr.indices)
     return substitute_expr(x.expr if is_plain else current().keep(x.expr, x.shape), {summed: DEPTH})
 

@@ -29,7 +29,10 @@ class static_range:
 
 
 class range:
-    """A loop that runs in the kernel. `num_stages` is the depth of its pipeline, and other options are hints."""
+    """A loop that runs in the kernel.
+
+    `num_stages` is the depth of its pipeline, and other options are hints.
+    """
 
     def __init__(
         self, arg1: Any, arg2: Any = None, step: Any = None, num_stages: Any = None, **hints: Any

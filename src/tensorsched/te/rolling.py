@@ -127,8 +127,14 @@ class Softmax:
         self.sums = [self.term[3:5]] if self.term else []  # The dtype of the weights, and the factor.
 
     def _is_plain(self, stage: Stage) -> bool:
-        op = stage.op
-        if not isinstance(op, ComputeOp) or len(op.reduce_axis) != 1 or stage.domain or op.num_outputs > 1:
+        op: Any = stage.op
+        if (
+            type(op) is not ComputeOp
+            or op.reduction is None
+            or len(op.reduce_axis) != 1
+            or stage.domain
+            or op.num_outputs > 1
+        ):
             return False
         (axis,), own = op.reduce_axis, {each.var for each in op.axis}
         is_box = not any(x.reads or x.variables & own for x in (axis.dom.min, axis.dom.extent))
@@ -189,7 +195,11 @@ class Softmax:
         while not (weight := self._weight(node)):
             dtype = min(dtype, node.dtype, key=lambda each: each.bits)
             sides = [x for x in node.operands if x.dtype.is_float and any(map(self._weight, post_order(x)))]
-            if type(node) not in (Cast, Mul, Div) or len(sides) != 1 or (type(node) is Div and sides[0] is node.b):
+            if (
+                type(node) not in (Cast, Mul, Div)
+                or len(sides) != 1
+                or (type(node) is Div and sides[0] is node.b)
+            ):
                 return None
             for other in (cast(x, self.dtype) for x in node.operands if x is not sides[0]):
                 if self.axis.var not in other.variables:
@@ -206,7 +216,7 @@ class Softmax:
         assert self.term is not None
         if type(load) is not ProducerLoad or load.producer.op is self.op:
             return None
-        score, peak = (substitute_expr(each, place) for each in self.term[:2])
+        score = substitute_expr(self.term.score, place)
         other = self._term(load)
         if other is None or not is_const(other.factor, 1) or not is_const(other.outside, 1):
             return None
@@ -233,7 +243,9 @@ class Softmax:
             body = list(map(self._opened, stage.op.body))
             nodes = post_order(*body, enter=touches_memory)
             own = [x for x in nodes if type(x) is ProducerLoad and self.schedule[x.producer] is self.stage]
-            new = [self._with_state(value, own[0].indices, state) for value in body] if len(own) == 1 else body
+            new = (
+                [self._with_state(value, own[0].indices, state) for value in body] if len(own) == 1 else body
+            )
             if any(a is not b for a, b in zip(body, new, strict=True)):
                 found[stage] = new
         return found
@@ -254,8 +266,8 @@ class Softmax:
         worker = dataflow.derived(op, f"{op.name}.rolling", axes, body)
         peak, total = (tensor(*indices) for tensor in worker.outputs[:2])
         # With no score above -inf, the definition's weights are `exp(-inf - -inf)`.
-        scale = Select(peak.equal(const(-math.inf, dtype)), const(math.nan, dtype), const(1, dtype))
-        total *= scale * self._with_state(self.term.outside, indices, worker.outputs)
+        sign = Select(peak.equal(const(-math.inf, dtype)), const(math.nan, dtype), const(1, dtype))
+        total *= sign * self._with_state(self.term.outside, indices, worker.outputs)
         result = cast(if_then_else(self.axis.dom.extent > 0, total, const(0, dtype)), op.reduction.dtype)
         bodies = {self.stage: [result], **self._readers(worker.outputs)}
         return worker, {x: dataflow.derived(x.op, x.op.name, x.op.axis, body) for x, body in bodies.items()}

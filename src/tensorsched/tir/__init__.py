@@ -12,6 +12,10 @@ from tensorsched.tir.calls import (
     call_pure_extern,
     likely,
     ret,
+    tvm_fill_fragment,
+    tvm_load_matrix_sync,
+    tvm_mma_sync,
+    tvm_store_matrix_sync,
 )
 from tensorsched.tir.calls import storage_sync as tvm_storage_sync
 from tensorsched.tir.dtype import DataType

@@ -126,10 +126,11 @@ class Gemm(Block):
     expression_fields = ("initial", "a", "b")
     target: BufferLoad
     initial: PrimExpr
-    a: PrimExpr
-    b: PrimExpr
+    a: BufferLoad
+    b: BufferLoad
     depth: int
     is_rough: bool = False  # Whether float32 may be cut to TF32, and sums of 8-bit floats to fewer bits.
+    columns: int = 0  # If set, nothing reads the target's later columns.
     is_weighting: bool = False  # Whether `a` is float32 of at most about 1, and `b` a float of 16 bits.
 
 

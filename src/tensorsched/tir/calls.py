@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.dtype import HANDLE, INT32, VOID
 from tensorsched.tir.expr import BufferLoad, Call, PrimExpr, convert
+from tensorsched.tir.intrinsic import register_op_attr
 
 
 def call_intrin(dtype: Any, func_name: str, *args: Any) -> PrimExpr:
@@ -47,6 +50,35 @@ def likely(condition: Any) -> PrimExpr:
 def ret(value: Any = 0) -> PrimExpr:
     """Leave the function."""
     return Call(VOID, "tir.ret", [value])
+
+
+def _on_fragments(name: str, parameters: str) -> Callable[..., PrimExpr]:
+    register_op_attr(f"tir.{name}", "fragments", True)
+    signature = inspect.Signature(
+        [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in parameters.split()]
+    )
+
+    def call(*arguments: Any, **keywords: Any) -> PrimExpr:
+        return Call(HANDLE, f"tir.{name}", signature.bind(*arguments, **keywords).args)
+
+    call.__name__, call.__doc__ = name, f"The wmma intrinsic `{name}{signature}`, which a whole warp runs."
+    return call
+
+
+tvm_fill_fragment = _on_fragments("tvm_fill_fragment", "fragment m n k index value")
+tvm_load_matrix_sync = _on_fragments("tvm_load_matrix_sync", "fragment m n k index buffer_ptr stride layout")
+tvm_store_matrix_sync = _on_fragments(
+    "tvm_store_matrix_sync", "fragment m n k index buffer_ptr stride layout"
+)
+tvm_mma_sync = _on_fragments(
+    "tvm_mma_sync", "fragment_d index_d fragment_a index_a fragment_b index_b fragment_c index_c"
+)
+
+
+def fragment_call(stmt: Any) -> Any:
+    """The call of a wmma intrinsic that a statement is, or None."""
+    call = getattr(stmt, "value", None)
+    return call if type(call) is Call and call.op.get_attr("fragments") else None
 
 
 def storage_sync(scope: str = "shared") -> PrimExpr:

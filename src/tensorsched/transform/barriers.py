@@ -159,7 +159,7 @@ class Barriers:
         accesses = [Access(load.buffer.data, place(load), False) for load in _shared_loads(stmt)]
         if type(stmt) is BufferStore and _is_shared(stmt.buffer.data):
             accesses.append(Access(stmt.buffer.data, place(stmt), True, waits, stmt.span))
-        elif type(stmt) is Evaluate:
+        elif type(stmt) is Evaluate and not is_call(stmt.value, "tir.tvm_load_matrix_sync"):
             # Nothing is known of what a call does with an address.
             escaping = filter(_is_shared, escaping_memory(stmt))
             accesses += [Access(data, stmt, True) for data in escaping]

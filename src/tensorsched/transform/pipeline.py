@@ -20,6 +20,7 @@ from tensorsched.transform.launches import check_device_limits, normalize_launch
 from tensorsched.transform.reuse import reuse_storage
 from tensorsched.transform.simplify import simplify
 from tensorsched.transform.tails import separate_tails
+from tensorsched.transform.tensor_cores.fragments import lower_fragments
 from tensorsched.transform.unroll import check_copies, unroll
 from tensorsched.transform.vectorize import vectorize
 from tensorsched.transform.verify_memory import verify_memory
@@ -84,5 +85,9 @@ def prepare_module(mod: IRModule, target: Target) -> IRModule:
         builtin_pass("tir.ThreadSync", insert_barriers),  # Last, because sharing memory makes new hazards.
     ]
     return Sequential(
-        [*(on_gpu if target.is_gpu else ()), for_target("tir.LowerIntrin", apply_intrinsic_rules)]
+        [
+            *(on_gpu if target.is_gpu else ()),
+            for_target("tir.InferFragment", lower_fragments),
+            for_target("tir.LowerIntrin", apply_intrinsic_rules),
+        ]
     )(mod)

@@ -23,10 +23,10 @@ from tensorsched.transform.tiles.vectors import memory_accesses
 
 
 class Vectors(NamedTuple):
-    """A CPU's registers."""
+    """A CPU's vectors."""
 
     bytes: int
-    count: int
+    registers: int
 
 
 def lower_programs(func: PrimFunc, target: Target, hardware: Vectors | Chip | None) -> PrimFunc:

@@ -114,7 +114,7 @@ def _lifetimes(root: Stmt, in_kernel: bool) -> tuple[Stmt, list[_Lifetime]]:
 def _pool(allocation: Allocate) -> object:
     """A key that is equal for allocations that can share memory."""
     size, scope = allocation.constant_bytes, allocation.buffer_var.scope
-    if scope.startswith("local") or scope == SWIZZLED or (size is not None and size <= _SMALL_IN_KERNEL):
+    if scope.startswith(("local", "wmma", SWIZZLED)) or (size is not None and size <= _SMALL_IN_KERNEL):
         return allocation.buffer_var
     return allocation.dtype, scope, tuple(map(id, allocation.extents)) if size is None else ()
 

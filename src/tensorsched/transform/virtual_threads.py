@@ -13,7 +13,7 @@ from tensorsched.tir.dtype import INT64
 from tensorsched.tir.expr import BufferLoad, IntImm, Var
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.operators import const
-from tensorsched.tir.stmt import Allocate, AttrStmt, For, ForKind, LetStmt, Stmt, While
+from tensorsched.tir.stmt import Allocate, AttrStmt, For, ForKind, LetStmt, Stmt, While, guarded
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import (
     map_children,
@@ -77,7 +77,7 @@ def _interleave(scope: AttrStmt) -> Stmt:
             return stmt.replace(extents=(math.prod(stmt.extents, start=count.astype(INT64)),))
         return stmt
 
-    return run(visit(body))
+    return guarded(count > 0, run(visit(body)))  # What is the same in all of them runs once, if any exist.
 
 
 def interleave_virtual_threads(func: PrimFunc) -> PrimFunc:

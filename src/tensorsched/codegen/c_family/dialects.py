@@ -113,16 +113,16 @@ static __device__ __forceinline__ float {name}_nan(float a, float b) {{
 }}"""
 
 
-def _cuda_instruction(name: str, instruction: str, registers: str) -> str:
+def _cuda_instruction(name: str, instruction: str, registers: str, last: str = "") -> str:
     """A function for one instruction. `registers` has the kind of its result, then those of its operands."""
-    result, *types = ({"f": "float", "h": "unsigned short"}[kind] for kind in registers)
+    result, *types = ({"f": "float", "h": "unsigned short", "r": "unsigned"}[kind] for kind in registers)
     parameters = ", ".join(f"{kind} x{n}" for n, kind in enumerate(types))
     inputs = ", ".join(f'"{kind}"(x{n})' for n, kind in enumerate(registers[1:]))
     operands = ", ".join(f"%{n}" for n in range(len(registers)))
     return f"""\
 static __device__ __forceinline__ {result} {name}({parameters}) {{
   {result} y;
-  asm("{instruction} {operands};" : "={registers[0]}"(y) : {inputs});
+  asm("{instruction} {operands}{last};" : "={registers[0]}"(y) : {inputs});
   return y;
 }}"""
 
@@ -177,6 +177,7 @@ CUDA = Dialect(
         "concealed": "concealed({0})",
         "shared_address": "(unsigned)__cvta_generic_to_shared({0})",
         "float_to_bfloat": "float_to_bfloat({0})",
+        "mask_and_set": "mask_and_set({0}, {1}, {2})",
         "quick_exp2": "quick_exp2({0})",
         "quick_divide": "quick_divide({0}, {1})",
         **{f"atomic_{name}": f"atomic{name.title()}{{system}}({{place}}, {{0}})" for name in _UPDATES},
@@ -191,6 +192,7 @@ CUDA = Dialect(
         "half_to_float": _cuda_instruction("half_to_float", "cvt.f32.f16", "fh"),
         "float_to_half": _cuda_instruction("float_to_half", "cvt.rn.f16.f32", "hf"),
         "float_to_bfloat": _cuda_instruction("float_to_bfloat", "cvt.rn.bf16.f32", "hf"),
+        "mask_and_set": _cuda_instruction("mask_and_set", "lop3.b32", "rrrr", ", 0xea"),
         "quick_exp2": _cuda_instruction("quick_exp2", "ex2.approx.ftz.f32", "ff"),
         "gradual_exp2": _cuda_instruction("gradual_exp2", "ex2.approx.f32", "ff"),
         "quick_divide": _cuda_instruction("quick_divide", "div.full.f32", "fff"),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorsched.analysis.region import Sweep
-from tensorsched.arith import ZERO, Facts, Form
+from tensorsched.arith import ONE, ZERO, Facts, Form
 from tensorsched.te import rolling
 from tensorsched.te.contraction import factors_of, in_one_dtype, is_sum, total_dtype, unwidened
 from tensorsched.te.lowering.plan import ComputePlan, Plan
@@ -31,7 +31,7 @@ from tensorsched.tir.blocks import (
     shape_of,
 )
 from tensorsched.tir.dtype import INT64
-from tensorsched.tir.expr import BufferLoad, Mul, PrimExpr, ProducerLoad, Select, Var, is_call
+from tensorsched.tir.expr import LT, BufferLoad, Mul, PrimExpr, ProducerLoad, Select, Var, is_call
 from tensorsched.tir.operators import all_of, cast, conjuncts, const, if_then_else, logical_not, maximum
 from tensorsched.tir.stmt import For, ForKind, Stmt, guarded, sequence, stmt_list
 from tensorsched.tir.traverse import post_order, rewrite_expr, substitute_expr, touches_memory
@@ -76,7 +76,9 @@ class BlockKernel:
         if member is None:
             return self._flat(facts, self.memory[node.producer].element(facts, indices))
         number = node.producer.value_index
-        place = BufferLoad(member.tiles[number].buffer, list(map(facts.expr, member.element(number, indices))))
+        place = BufferLoad(
+            member.tiles[number].buffer, list(map(facts.expr, member.element(number, indices)))
+        )
         return cast(place, node.dtype)
 
     def _stage_of(self, load: Any) -> Stage:
@@ -90,12 +92,19 @@ class BlockKernel:
         """A part of a stage's definition, in a statement over `axes`."""
         value = rewrite_expr(value, functools.partial(self._load, member.plan.facts), touches_memory)
         pairs = zip(axes, axes_of(axes), strict=True)
-        return substitute_expr(value, {x: y for digits, axis in pairs for x, y in digits.values(axis).items()})
+        return substitute_expr(
+            value, {x: y for digits, axis in pairs for x, y in digits.values(axis).items()}
+        )
 
-    def masks(self, member: Member, forms: Sequence[Form], axes: Sequence[Digits], *more: PrimExpr) -> PrimExpr:
+    def masks(
+        self, member: Member, forms: Sequence[Form], axes: Sequence[Digits], *more: PrimExpr
+    ) -> PrimExpr:
         """Those conditions that vary along no other axis of the block than `axes`."""
         others = {loop.variable for loop in member.inner}.difference(*(axis.variables for axis in axes))
-        conditions = [*(x for axis in axes for x in axis.padding), *map(member.plan.facts.is_nonnegative, forms)]
+        conditions = [
+            *(x for axis in axes for x in axis.padding),
+            *map(member.plan.facts.is_nonnegative, forms),
+        ]
         conditions += [part for each in more for part in conjuncts(each)]
         return self.at(member, all_of(*(x for x in conditions if others.isdisjoint(x.variables))), axes)
 
@@ -128,19 +137,43 @@ class BlockKernel:
         inner = member.plan.expand_element(plan.definition.values[value.producer.value_index], values)
         return self._uncached(member, unwidened(inner) if unwidened(inner).dtype is value.dtype else inner)
 
-    def operand(self, member: Member, value: PrimExpr, axes: Sequence[Digits], summed: Var) -> tuple[Any, Stmt]:
+    def _bounds(self, member: Member, load: Any, columns: Digits) -> PrimExpr | None:
+        """A mask for a plain operand's padded columns that only keeps them in its tensor, as a box can."""
+        facts, loops = member.plan.facts, columns.loops
+        if type(load) is not ProducerLoad or self._stage_of(load) in self.members or len(loops) != 1:
+            return None
+        storage = self.memory[load.producer]
+        pairs = zip(storage.offsets(list(map(facts.form, load.indices))), storage.extents, strict=True)
+        moving = [(index, extent) for index, extent in pairs if loops[0].variable in index.variables]
+        if len(moving) != 1 or not columns.padding or storage.layout:
+            return None
+        (index, extent), (slope, rest) = moving[0], moving[0][0].slope(loops[0].variable)
+        is_plain = slope == ONE and loops[0].variable not in rest.variables and facts.nonnegative(rest)
+        return facts.compare(LT, index, extent) if is_plain else None
+
+    def operand(
+        self, member: Member, value: PrimExpr, axes: Sequence[Digits], summed: Var
+    ) -> tuple[Any, Stmt]:
         """The tile of one factor, with zeros wherever there is no term."""
         plan, value = member.plan, self._uncached(member, value)
         mask = self.masks(member, [*self.edges(member, value), *plan.reduction_guards], axes, plan.condition)
+        if summed is AXES[1] and (bounds := self._bounds(member, value, axes[-1])) is not None:
+            unpadded = [x for x in conjuncts(mask) if AXES[0] not in x.variables]
+            mask = all_of(*unpadded, self.at(member, bounds, axes))
         loads = [node for node in post_order(value, enter=touches_memory) if type(node) is ProducerLoad]
         name = f"{loads[0].producer.name}.tile" if loads else "operand"
         masked = if_then_else(mask, self.at(member, value, axes), const(0, value.dtype))
         tile, load = self.filled(member, masked, axes, name)
         return substitute_expr(tile, {summed: DEPTH}), load
 
-    def divided(self, member: Member, left: Sequence[PrimExpr], right: Sequence[PrimExpr], depth: int) -> Digits:
+    def divided(
+        self, member: Member, left: Sequence[PrimExpr], right: Sequence[PrimExpr], depth: int
+    ) -> Digits:
         """Sort the block's loops by the sides that vary with them, and give those of the reduction."""
-        sides = [{loop for loop in member.inner if any(loop.variable in x.variables for x in side)} for side in (left, right)]
+        sides = [
+            {loop for loop in member.inner if any(loop.variable in x.variables for x in side)}
+            for side in (left, right)
+        ]
         spatial = [loop for loop in member.inner if not loop.is_reduction]
         batch = [Digits([loop]) for loop in spatial if loop in sides[0] and loop in sides[1]]
         rows = Digits([loop for loop in spatial if loop not in sides[1]], _FEWEST)
@@ -160,11 +193,14 @@ class BlockKernel:
         if factors is None:
             raise member.refusal("it must be a te.sum of products, or what Schedule.roll has made")
         a, b = factors
-        first = next((x.variable for x in member.inner if (x.variable in a.variables) != (x.variable in b.variables)), None)
+        first = next(
+            (x.variable for x in member.inner if (x.variable in a.variables) != (x.variable in b.variables)),
+            None,
+        )
         a, b = (b, a) if first in b.variables else (a, b)
         depth = self.divided(member, [a], [b], _DEPTH_BYTES // a.dtype.bytes)
         *batch, rows, columns = member.axes
-        conditions = [*plan.reduction_guards, plan.condition]
+        conditions: list[Any] = [*plan.reduction_guards, plan.condition]
         if any(each.variables & (rows.variables | columns.variables) for each in conditions):
             raise member.refusal("every row and column must have the same terms. Multiply by a mask instead")
         total = new_tile(member.shape(member.axes), total_dtype(op.reduction.dtype), op.name)
@@ -175,7 +211,8 @@ class BlockKernel:
         left, load_left = self.operand(member, a, [*batch, rows, depth], AXES[0])
         right, load_right = self.operand(member, b, [*batch, depth, columns], AXES[1])
         is_rough = gemm_block_of(plan).tf32 and a.dtype == "float32"  # type: ignore[union-attr]
-        gemm = Gemm(shape_of(total.buffer), total, total, left, right, depth.size, is_rough)
+        used = columns.loops[0].extent.constant if len(columns.loops) == 1 else 0
+        gemm = Gemm(shape_of(total.buffer), total, total, left, right, depth.size, is_rough, used)
         if all(loop.extent.value == 1 for loop in member.outer if loop.is_reduction):
             return self._reducing(member, sequence([load_left, load_right, gemm.replace(initial=start)]))
         return sequence([fill(total, start), self._reducing(member, sequence([load_left, load_right, gemm]))])
@@ -185,14 +222,20 @@ class BlockKernel:
         axes = member.axes = [Digits([loop]) for loop in member.inner]
         mask = self.masks(member, [*plan.guards, *plan.edges], axes, plan.domain)
         values = [if_then_else(mask, self.at(member, x, axes), const(0, x.dtype)) for x in plan.values]
-        member.tiles, fills = zip(*(self.filled(member, x, axes, plan.stage.name) for x in values), strict=True)  # type: ignore[assignment]
+        member.tiles, fills = zip(
+            *(self.filled(member, x, axes, plan.stage.name) for x in values), strict=True
+        )
         return sequence(fills)
 
     def _stored(self, member: Member, values: Sequence[PrimExpr]) -> Stmt:
         plan, axes = member.plan, member.axes
         places = [self.memory[tensor].element(plan.facts, plan.indices) for tensor in plan.stage.op.outputs]
         places = [self.at(member, self._flat(plan.element_facts, place), axes) for place in places]
-        stores = assign(places, [cast(x, place.dtype) for x, place in zip(values, places, strict=True)], plan.stage.op.span)
+        stores = assign(
+            places,
+            [cast(x, place.dtype) for x, place in zip(values, places, strict=True)],
+            plan.stage.op.span,
+        )
         mask = self.masks(member, [*plan.guards, *plan.edges], axes, plan.domain)
         return Map(member.shape(axes), guarded(mask, stores))
 
@@ -200,7 +243,9 @@ class BlockKernel:
         """Fill before a loop the tiles that it does not change."""
         changing = {loop.loop_var}.union(*map(defined, steps(loop.body)))
         parts = stmt_list(loop.body)
-        fixed = [x for x in parts if type(x) is Map and defined(x) <= self.copies and changing.isdisjoint(used(x))]
+        fixed = [
+            x for x in parts if type(x) is Map and defined(x) <= self.copies and changing.isdisjoint(used(x))
+        ]
         if loop.kind is ForKind.PARALLEL or not fixed:
             return loop
         return sequence([*fixed, loop.replace(body=sequence(part for part in parts if part not in fixed))])
@@ -212,9 +257,12 @@ class BlockKernel:
             body = _Softmax(self, member).statement() if is_rolling else self._product(member)
             if plan is self.root:
                 moved = {AXES[n]: AXES[n + 1] for n in range(len(member.axes))}
-                values = [x if len(x.indices) == len(member.axes) else substitute_expr(x, moved) for x in member.tiles]
+                values = [
+                    x if len(x.indices) == len(member.axes) else substitute_expr(x, moved)
+                    for x in member.tiles
+                ]
                 body = sequence([body, self._stored(member, values)])
-        elif plan is self.root:
+        elif member is self.members[self.root.stage]:
             member.axes = [Digits([loop]) for loop in member.inner]
             body = self._stored(member, [self.at(member, value, member.axes) for value in plan.values])
         else:
@@ -265,7 +313,11 @@ class _Softmax:
     def _reduced(self, value: PrimExpr, combine: Any, start: float, name: str) -> PrimExpr:
         x, y, tile = Var("x", self.dtype), Var("y", self.dtype), new_tile(self.shape[:-1], self.dtype, name)
         if self.shape[-1] == 1:
-            return self._kept(substitute_expr(value, {AXES[n + 1]: AXES[n] for n in range(self.rank)}), self.shape[:-1], name)
+            return self._kept(
+                substitute_expr(value, {AXES[n + 1]: AXES[n] for n in range(self.rank)}),
+                self.shape[:-1],
+                name,
+            )
         reducer = CommReducer([x], [y], [combine(x, y)], [const(start, self.dtype)], name)
         self.steps.append(Reduction(self.shape, [tile], [value], self.rank - 1, reducer))
         return tile
@@ -276,7 +328,9 @@ class _Softmax:
         return all(
             is_tile(load) and facts.fits(facts.form(index), (0, extent - 1))
             for load in loads
-            for index, extent in zip(load.indices, shape_of(load.buffer) if is_tile(load) else [0], strict=True)
+            for index, extent in zip(
+                load.indices, shape_of(load.buffer) if is_tile(load) else [0], strict=True
+            )
         )
 
     def _margins(self) -> list[Form | None]:
@@ -303,8 +357,8 @@ class _Softmax:
     def _weights(self, scores: PrimExpr, peak: PrimExpr) -> PrimExpr:
         rate = const(self.reducer.rate, self.dtype)
         sources = [x for x in post_order(self.score, enter=touches_memory) if type(x) is ProducerLoad]
-        is_product = sources == [self.score] and gemm_block_of(self._plan_of(self.score))
-        if not is_product:
+        members = [self.kernel.members.get(self.plan.graph.schedule[x.producer]) for x in sources]
+        if not any(member and gemm_block_of(member.plan) for member in members):
             return rolling.weight_of((scores - _in_rows(peak, self.rank)) * rate)
         # A sum is uncertain by a rounding anyway, so one instruction may scale it and take off the peak.
         # Where a rounding would be enough to overflow a weight, a power of two leaves none.
@@ -314,14 +368,12 @@ class _Softmax:
         start = self._kept(-(peak * slope), self.shape[:-1], "start")
         return rolling.weight_of(scores * _in_rows(slope, self.rank) + _in_rows(start, self.rank))
 
-    def _plan_of(self, load: Any) -> Any:
-        member = self.kernel.members.get(self.plan.graph.schedule[load.producer])
-        return member.plan if member else Plan(self.plan.graph, self.plan.stage, None, "", self.plan.region)
-
     def _add(self, total: Any, weights: PrimExpr, shrink: PrimExpr, number: int) -> None:
         kernel, member, plan, (a, b) = self.kernel, self.member, self.plan, self.factors[number]
         if a is not None and a is not const(1, a.dtype):
-            mask = kernel.masks(member, [*plan.guards, *plan.edges, *plan.reduction_guards], self.axes, plan.condition)
+            mask = kernel.masks(
+                member, [*plan.guards, *plan.edges, *plan.reduction_guards], self.axes, plan.condition
+            )
             weights *= if_then_else(mask, kernel.at(member, a, self.axes), const(0, a.dtype))
         if b is None:
             part = self._reduced(weights, lambda x, y: x + y, 0, "sum")
@@ -330,11 +382,11 @@ class _Softmax:
         rounded = cast(weights, self.reducer.weights[number]) if a is None else weights
         left, right = in_one_dtype(rounded, b, self.dtype)
         is_mixed = a is None and left.dtype is self.dtype and unwidened(b).dtype.bits == 16
-        left = substitute_expr(self._kept(left, self.shape, "weights"), {AXES[0]: DEPTH})
+        held: Any = substitute_expr(self._kept(left, self.shape, "weights"), {AXES[0]: DEPTH})
         axes = [*self.batch, self.depth, self.columns]
         right, load = kernel.operand(member, unwidened(b) if is_mixed else right, axes, AXES[1])
         start = total * _in_rows(shrink, self.rank)
-        gemm = Gemm(shape_of(total.buffer), total, start, left, right, self.depth.size, is_weighting=is_mixed)
+        gemm = Gemm(shape_of(total.buffer), total, start, held, right, self.depth.size, is_weighting=is_mixed)
         self.steps += [load, gemm.replace(is_rough=gemm_block_of(plan).tf32)]  # type: ignore[union-attr]
 
     def _trimmed(self, loop: For) -> Stmt:
@@ -352,7 +404,9 @@ class _Softmax:
                     end = facts.minimum(end, facts.floordiv(rest, -slope.value) + 1)
         dtype = loop.loop_var.dtype
         first = facts.minimum(first, outer[-1].extent)
-        return loop.replace(min=facts.expr(first, dtype), extent=facts.expr(facts.maximum(end - first, ZERO), dtype))
+        return loop.replace(
+            min=facts.expr(first, dtype), extent=facts.expr(facts.maximum(end - first, ZERO), dtype)
+        )
 
     def statement(self) -> Stmt:
         member, rows, name = self.member, self.shape[:-1], self.plan.stage.name
@@ -362,7 +416,9 @@ class _Softmax:
         scores = self._scores()
         higher = self._kept(maximum(peak, self._reduced(scores, maximum, -math.inf, "max")), rows, "higher")
         base = self._kept(rolling.finite(higher), rows, "base")
-        shrink = self._kept(rolling.weight_of((peak - base) * const(self.reducer.rate, self.dtype)), rows, "shrink")
+        shrink = self._kept(
+            rolling.weight_of((peak - base) * const(self.reducer.rate, self.dtype)), rows, "shrink"
+        )
         self.steps.append(fill(peak, higher))
         weights = self._kept(self._weights(scores, base), self.shape, "powers")
         for number in sorted(range(len(totals)), key=lambda n: self.factors[n][1] is not None):

@@ -16,9 +16,10 @@ from tensorsched.te.lowering.tensorize import Tile
 from tensorsched.te.lowering.views import Views
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.assign import assign
-from tensorsched.tir.axis import IterVar, Range
+from tensorsched.tir.axis import THREAD_TAGS, IterVar, Range
 from tensorsched.tir.blocks import STAGES
 from tensorsched.tir.buffer import Buffer, decl_buffer
+from tensorsched.tir.calls import fragment_call
 from tensorsched.tir.expr import TRUE, BufferLoad, Call, PrimExpr, ProducerLoad, Var, is_call
 from tensorsched.tir.operators import DIVISIONS, all_of, conjuncts, const
 from tensorsched.tir.stmt import (
@@ -33,6 +34,7 @@ from tensorsched.tir.stmt import (
     sequence,
 )
 from tensorsched.tir.traverse import post_order
+from tensorsched.tir.walk import statements
 
 _REGISTER_TILE = 1024  # Elements.
 
@@ -287,10 +289,13 @@ class _Computation:
         def either(part: Stmt | None, guards: Sequence[Form], plain: Stmt) -> Stmt:
             if part is None:
                 return plain
-            is_full, call = (
-                tile.is_full([*plan.guards, *plan.edges, *guards]),
-                guarded(self.is_writer, tile.call(part)),
-            )
+            is_full, writers = tile.is_full([*plan.guards, *plan.edges, *guards]), conjuncts(self.is_writer)
+            if any(fragment_call(stmt) is not None for stmt in statements(part)):  # A warp does it as one.
+                if any(loop.is_virtual for loop in (*plan.enclosing, *plan.loops)):
+                    raise tile.refusal("wmma fragments cannot be divided among virtual threads.")
+                lanes = plan.kernel and plan.kernel.launches.get(THREAD_TAGS[0])
+                writers = [each for each in writers if not lanes or lanes.thread.var not in each.variables]
+            call = guarded(all_of(*writers), tile.call(part))
             return call if is_full is TRUE else IfThenElse(is_full, call, plain)
 
         first, update = self._spatial(first, tile_spatial), self._spatial(update, tile.loops)

@@ -17,6 +17,7 @@ from tensorsched.te.lowering.plan import ComputePlan
 from tensorsched.te.lowering.storage import Memory
 from tensorsched.te.lowering.views import Views
 from tensorsched.te.tensor import Tensor
+from tensorsched.te.tensor_intrin import TensorIntrin
 from tensorsched.tir.axis import IterVar
 from tensorsched.tir.dtype import INT64
 from tensorsched.tir.expr import TRUE, PrimExpr, ProducerLoad, Var
@@ -41,7 +42,7 @@ class Tile:
     """The loops of a stage from `first` inwards, proved to compute what its intrinsic declares."""
 
     def __init__(self, plan: ComputePlan, first: Loop, memory: Memory) -> None:
-        assert first.marks.intrinsic is not None
+        assert isinstance(first.marks.intrinsic, TensorIntrin)
         self.plan, self.first, self.intrinsic = plan, first, first.marks.intrinsic
         self.loops = plan.loops[plan.loops.index(first) :]
         self.sweep = Sweep(plan.facts, plan.loop_extents, [loop.variable for loop in self.loops])

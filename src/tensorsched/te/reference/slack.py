@@ -34,6 +34,10 @@ def _own_slack(node: PrimExpr, operands: list[Array], result: Array, is_unsure: 
     if not node.dtype.is_float:
         return None
     name = intrinsic_name(node)
+    if name == "erf":  # Beside a constant, CUDA code keeps only its absolute error small.
+        return _ulp(result, node.dtype) * (_MATHS_ULPS if node.dtype.bits > 16 else 1) + 2.0**-22 * (
+            node.dtype == "float32"
+        )
     if name in APPROXIMATE:
         return _ulp(result, node.dtype) * (_MATHS_ULPS if node.dtype.bits > 16 else 1)
     if name == "fma":

@@ -11,7 +11,18 @@ from tensorsched.arith import Facts
 from tensorsched.target import capability_of
 from tensorsched.tir import maths
 from tensorsched.tir.dtype import FLOAT32, FLOAT64, FLOAT_FORMATS, DataType
-from tensorsched.tir.expr import Binary, Broadcast, Call, Cast, FloatImm, IntImm, PrimExpr, Select, Var
+from tensorsched.tir.expr import (
+    Binary,
+    Broadcast,
+    Call,
+    Cast,
+    FloatImm,
+    IntImm,
+    PrimExpr,
+    Select,
+    Var,
+    is_call,
+)
 from tensorsched.tir.operators import any_of, cast, const, minimum, reinterpret
 from tensorsched.tir.stmt import LetStmt, Stmt
 from tensorsched.tir.traverse import rebuilt
@@ -67,14 +78,19 @@ def _to_float8(value: PrimExpr, dtype: DataType) -> PrimExpr:
 
 
 def _small_integer(node: Cast, value: PrimExpr) -> PrimExpr | None:
-    """As a float32, a loaded integer that the cast keeps whole. CUDA multiplies faster than it converts."""
+    """As a float32, a loaded integer that the cast keeps whole."""
     if not (node.reads and node.value.dtype.is_integer and node.dtype.lanes == 1):
         return None
-    low, high = Facts().bounds(node.value)
-    if max(-low, high) > 2 ** FLOAT_FORMATS[node.dtype].precision:
+    facts = Facts()
+    if max(map(abs, facts.bounds(node.value))) > 2 ** FLOAT_FORMATS[node.dtype].precision:
         return None
-    # The bits of a small integer are those of a denormal, which is that many times 2**-149.
-    return _single(cast(cast(value, "int32") - low, "uint32")) * 2.0**126 * 2.0**23 + float(low)
+    form = facts.exact(value)
+    field = (form - form.constant).atom
+    if not is_call(field, "tir.bitwise_and") or facts.bounds(field)[0] < 0:
+        return cast(value, FLOAT32)
+    # From 2**23 on, a float's last bits are those of an integer. One instruction masks and puts them there.
+    operands = (cast(each, "uint32") for each in (*field.args, const(0x4B000000)))
+    return _single(Call("uint32", "tir.mask_and_set", list(operands))) - (2.0**23 - form.constant)
 
 
 def _constant_bits(constant: FloatImm) -> PrimExpr:

@@ -6,10 +6,11 @@ from typing import Any
 
 from tensorsched.tir.calls import call_pure_extern
 from tensorsched.tir.dtype import FLOAT32, INT32
-from tensorsched.tir.expr import Call, Div, PrimExpr, Select
+from tensorsched.tir.expr import Add, Call, Div, FloatImm, Mul, PrimExpr, Select, Sub
 from tensorsched.tir.intrinsic import BINARY_MATHS, QUICK_MATHS, SINGLE_INSTRUCTIONS, UNARY_MATHS
-from tensorsched.tir.operators import cast, const
+from tensorsched.tir.operators import cast, const, minimum
 from tensorsched.tir.traverse import rebuilt, rewrite_expr
+from tensorsched.tir.walk import expressions
 from tensorsched.transform.machine.rewriting import from_lanes, integer_like, lane_of, rewrite_nodes
 from tensorsched.transform.machine.unit import Function, Unit
 
@@ -75,8 +76,31 @@ def _count_bits(name: str, value: PrimExpr, language: str) -> PrimExpr:
     return cast(count, dtype)
 
 
+def _erf_beside_constant(node: Any) -> PrimExpr:
+    """In `c + d * erf(x)` with `|c| >= |d|`, only erf's absolute error counts, and one polynomial will do."""
+    from tensorsched.transform.machine.maths.coefficients import COEFFICIENTS
+    from tensorsched.transform.machine.maths.floats import polynomial
+
+    for offset, term in (node.operands, node.operands[::-1]) if type(node) in (Add, Sub) else ():
+        scale, *rest = sorted(term.operands, key=_name) if type(term) is Mul else (const(1.0), term)
+        is_beside = type(offset) is type(scale) is FloatImm and abs(offset.value) >= abs(scale.value)
+        call: Any = rest[0]
+        if is_beside and _name(call) == "erf" and node.dtype is FLOAT32:
+            size = minimum(Call(FLOAT32, "tir.fabs", call.args), *COEFFICIENTS["float32"]["erf_limit"])
+            exponent = size * polynomial(size, COEFFICIENTS["float32"]["erfc"])
+            near = Call(
+                FLOAT32, "tir.copysign", [1.0 - Call(FLOAT32, "tir.quick_exp2", [exponent]), *call.args]
+            )
+            return rebuilt(node, [each if each is offset else scale * near for each in node.operands])
+    return node
+
+
 def lower_maths(function: Function, unit: Unit) -> Function:
     language = function.language
+    if language == "cuda" and any(_name(node) == "erf" for node in expressions(function.body)):
+        function = rewrite_nodes(
+            function, lambda node, operands: _erf_beside_constant(rebuilt(node, operands))
+        )
 
     def lower(node: PrimExpr, operands: list[PrimExpr]) -> PrimExpr:
         name = _name(node)

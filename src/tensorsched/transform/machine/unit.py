@@ -17,6 +17,7 @@ from tensorsched.tir.stmt import Stmt
 _PURE = (
     "element_address",  # (data, index, name of the elements' dtype)
     "concealed",  # (int32): itself, but the compiler knows nothing of it.
+    "mask_and_set",  # (a, b, c): `a & b | c` in uint32, as one instruction of CUDA.
     "half_to_float",  # (uint16): the float16 with these bits, as a float32.
     "float_to_half",  # (float32): the bits of the nearest float16.
     "float_to_bfloat",  # The same for a bfloat16, from sm_80 on.

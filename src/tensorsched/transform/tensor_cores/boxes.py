@@ -87,10 +87,14 @@ class Host:
             return condition
         return self._lets.setdefault((id(condition),), (Var("is_box", condition.dtype), condition))[0]
 
-    def tensor_map(self, name: str, fields: Sequence[PrimExpr]) -> Var:
+    def tensor_map(self, name: str, fields: Sequence[Any]) -> Var:
         value: Any = words(fields)
         entry = TensorMap(f"{name}.map", INT64), to_word(value)
         return self._lets.setdefault(tuple(map(id, value.args)), entry)[0]
+
+    @property
+    def tensor_maps(self) -> list[Var]:
+        return [variable for variable, _ in self._lets.values() if type(variable) is TensorMap]
 
     def before(self, launch: Stmt) -> Stmt:
         for variable, value in reversed(self._lets.values()):
@@ -140,7 +144,9 @@ class Box(NamedTuple):
 
     def each_piece(self, place: Swizzled, move: Callable[..., Stmt], half: PrimExpr | None = None) -> Stmt:
         """`move(first element, tensor, coordinates)` for all pieces, or for one `half` of them."""
-        at = Cursor(half, [] if half is None else self.order[-1:], self.order[: None if half is None else -1])
+        at = Cursor(
+            half, () if half is None else (self.order[-1],), self.order[: None if half is None else -1]
+        )
         coordinates = [x + at.number(bits) for x, bits in zip(self.starts, self.piece_bits, strict=True)]
         first = place.buffer[place.start + at.number(self.order) * self.size]
         loop = move(first, self.tensor(), coordinates)
@@ -212,7 +218,9 @@ class _Finder:
         if axis.after is not None:
             axis.extent = axis.start + axis.after + 1
         else:
-            axis.extent = Form.of(min(max(facts.bounds(axis.start)[1] + (1 << len(axis.bits)), 1), _MOST_EXTENT))
+            axis.extent = Form.of(
+                min(max(facts.bounds(axis.start)[1] + (1 << len(axis.bits)), 1), _MOST_EXTENT)
+            )
         self.rest -= axis.start * axis.stride
 
     def _remainder(self, is_store: bool) -> list[_Axis]:

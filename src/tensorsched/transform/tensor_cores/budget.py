@@ -36,7 +36,12 @@ def registers_of(body: Stmt, consumers: Consumers) -> tuple[int, int]:
 
 class Budget:
     def __init__(
-        self, chip: Chip, consumers: int, producers: int, transfers: Collection[Transfer], needed: tuple[int, int]
+        self,
+        chip: Chip,
+        consumers: int,
+        producers: int,
+        transfers: Collection[Transfer],
+        needed: tuple[int, int],
     ) -> None:
         self.chip, self.consumers, self.producers, self.needed = chip, consumers, producers, needed
         self.may_shift = chip.is_hopper and producers == _GROUP

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tensorsched.tir.assembly import ptx_value
 from tensorsched.tir.blocks import DEPTH, Block, Gemm, Map, Scan, indices_of, shape_of, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.calls import storage_sync
 from tensorsched.tir.expr import BufferLoad, Var
-from tensorsched.tir.operators import is_const, reinterpret
+from tensorsched.tir.operators import bitwise_or, is_const, reinterpret
 from tensorsched.tir.stmt import NOTHING, Evaluate, Stmt, guarded, sequence
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.instructions import UINT32
@@ -126,10 +126,10 @@ class Consumers(Lowering):
             parts.append(
                 reinterpret(f"uint{tile.dtype.bits}", self.registers[tile][at.number(bits) + offset])
             )
-        if count == 2:  # In this form the assembler rounds two floats with one instruction.
-            word = ptx_value("pack", UINT32, "mov.b32 $result, {$low, $high};", low=parts[0], high=parts[1])
+        if count == 2:
+            word = instructions.pack(*parts)
         else:
-            word = sum(part.astype(UINT32) << 8 * n for n, part in enumerate(parts)).astype(UINT32)
+            word = functools.reduce(bitwise_or, (x.astype(UINT32) << 8 * n for n, x in enumerate(parts)))
         return sequence([at.loops(store_to(BufferLoad(words, at.variables), word)), pinned(words)])
 
     def _shared(self, tile: Buffer, place: Swizzled) -> Stmt:
@@ -170,7 +170,7 @@ class Consumers(Lowering):
         if block not in self.plan.products:
             return super().gemm(block)
         product, total = self.plan.products[block], self.registers[block.target.buffer]
-        a, b = (self.staged.get(x.buffer) or self.operands[block, id(x)] for x in (block.a, block.b))  # type: ignore[attr-defined]
+        a, b = (self.staged.get(x.buffer) or self.operands[block, id(x)] for x in (block.a, block.b))
         assert isinstance(b, Swizzled)
         is_wide = self.selection.is_wide(block)
         is_new = is_wide and is_const(block.initial, 0)

@@ -5,15 +5,16 @@ Each warp puts a chunk of its part in shared memory of its own, and the chunk le
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from tensorsched.analysis.banks import LINE, SECTOR, WARP
-from tensorsched.arith import Facts
-from tensorsched.tir.blocks import AXES, Map, is_tile
-from tensorsched.tir.buffer import Buffer
+from tensorsched.arith import Facts, Form
+from tensorsched.tir.blocks import AXES, Map, is_tile, store_to
+from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, BufferLoad, PrimExpr, Var
-from tensorsched.tir.operators import all_of, conjuncts, const, if_then_else
+from tensorsched.tir.operators import all_of, conjuncts, const, if_then_else, reinterpret
 from tensorsched.tir.stmt import NOTHING, BufferStore, Evaluate, IfThenElse, Stmt, guarded, sequence
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.transform.tensor_cores import instructions
@@ -21,7 +22,8 @@ from tensorsched.transform.tensor_cores.boxes import Copy, Host, find_box
 from tensorsched.transform.tensor_cores.swizzle import Swizzled
 from tensorsched.transform.tensor_cores.transfers import by_threads, coalescing
 from tensorsched.transform.tiles.layouts import LANE_BITS, Cursor, Layout, bits_of, log2, register_bits
-from tensorsched.transform.tiles.vectors import contiguous_axis, memory_accesses
+from tensorsched.transform.tiles.scopes import allocated
+from tensorsched.transform.tiles.vectors import contiguous_axis, margin_of, memory_accesses
 
 CHUNK_BYTES = 2048
 
@@ -42,9 +44,13 @@ class Chunks:
         if axis is None or any(each.reads for each in (*self.store.indices, *self.masks)):
             return
         size, registers = self.element.dtype.bytes, register_bits(block.shape, layout)
-        bits = list(bits_of(block.shape)[axis][: log2(LINE // size)])
+        # A mask may leave out the end of every row, as for a tile whose width is no power of two.
+        margins = (margin_of(Facts(), mask) for mask in self.masks)
+        ends = [x.constant + 1 for x in margins if x and x.terms == {axis: -1} and x.constant >= 0]
+        self.axis, self.end = axis, min(ends, default=0)
+        bits = list(bits_of(block.shape)[axis][: log2(max(math.gcd(LINE // size, self.end), SECTOR // size))])
         self.inner = bits[: next((n for n, bit in enumerate(bits) if bit in layout[LANE_BITS:]), len(bits))]
-        self.outer = [bit for bit in layout[:LANE_BITS] if bit not in self.inner]
+        self.outer = [bit for bit in layout[:LANE_BITS] if bit is not None and bit not in self.inner]
         spare = [bit for bit in registers if bit not in self.inner]
         spare.sort(key=lambda bit: bit in bits_of(block.shape)[axis])
         taken = max(log2(CHUNK_BYTES // size) - len(self.inner) - len(self.outer), 0)
@@ -56,7 +62,7 @@ class Chunks:
 
     def lowered(
         self,
-        value: Callable[[PrimExpr, Cursor], PrimExpr],
+        value: Callable[..., PrimExpr],
         memory: Buffer,
         copies: int,
         thread: Var,
@@ -77,8 +83,20 @@ class Chunks:
         if memory_accesses(Evaluate(stored)):
             stored = if_then_else(all_of(*self.masks), stored, const(0, stored.dtype))
         target = place.element([at.number(self.outer), at.number(self.inner)])
-        put = BufferStore(memory, value(stored, at), target.indices)
-        put_all = at.loop(1, at.vector(0, put))
+        # All values come first, as a store to shared memory would make the compiler load their inputs again.
+        held: Any = decl_buffer(1 << len(run + own), memory.dtype, "chunk", scope="local")[
+            at.number(run + own)
+        ]
+        work = at.loop(1, at.loop(0, store_to(held, value(stored, at=at))))
+        put = at.loop(1, at.vector(0, store_to(target, held)))
+        if has_engine and run and memory.dtype.bits == 16 and list(layout[:2]) == self.inner[1:3] and own[1:]:
+            # Four matrices of 8 by 8 at once, of which each lane names one row.
+            rows = Cursor(thread, (*layout[2:LANE_BITS], *own[:2]), own[2:])
+            halves = [reinterpret("uint16", held.buffer[rows.variables[0] * 8 + n]) for n in range(8)]
+            first = place.element([rows.number(self.outer), rows.number(self.inner)])
+            put = rows.loops(
+                instructions.store_matrices(first, list(map(instructions.pack, halves[::2], halves[1::2])))
+            )
 
         # The chunk as a tile of its own, which lies where the warp's number and the loop put it.
         origin = Cursor(warp * WARP, (*[None] * LANE_BITS, *layout[LANE_BITS:]))
@@ -86,9 +104,14 @@ class Chunks:
         for axis, bits in zip(AXES, (self.inner, self.outer), strict=False):
             origin.sources.update({bit: (axis, n) for n, bit in enumerate(bits)})
         facts = facts.within({chunk: self.count})
+        is_wanted: PrimExpr = TRUE
         inside = facts.within({AXES[1]: shape[0], AXES[0]: shape[1]})
         moved = {axis: inside.index(origin.number(bits)) for axis, bits in bits_of(block.shape).items()}
-        element, *masks = (substitute_expr(each, moved) for each in (self.element, *self.masks))
+        masks = self.masks
+        if self.end and self.end % shape[1] == 0 and self.axis in moved:
+            is_wanted = substitute_expr(moved[self.axis], dict.fromkeys(AXES[:2], const(0))) < self.end
+            masks = [x for x in masks if margin_of(Facts(), x) != Form({self.axis: -1}, self.end - 1)]
+        element, *masks = (substitute_expr(each, moved) for each in (self.element, *masks))
         copy = Copy(shape, element, masks)  # type: ignore[arg-type]
         box = find_box(copy, place, facts, host, is_store=True) if has_engine else None
         drain: Stmt = NOTHING
@@ -98,17 +121,21 @@ class Chunks:
             drain = by_threads(whole, thread, *coalescing(whole, host.aligned, LANE_BITS), 4)
         join = instructions.join_warp()
         parts = [
+            work,
             _in_one_lane(instructions.await_stores(copies - 1)) if has_engine else NOTHING,
             join,
-            put_all,
+            put,
         ]
         if box:
             sent = _in_one_lane(guarded(box.is_needed, box.each_piece(place, instructions.store_box)))
             parts += [instructions.fence_shared(), join, IfThenElse(box.condition, sent, drain)]
         else:
             parts += [join, drain]
-        parts.append(_in_one_lane(instructions.commit_stores()) if has_engine else NOTHING)
-        return guarded(at.is_owner, at.loop(2, sequence(parts)))
+        commit = _in_one_lane(instructions.commit_stores()) if has_engine else NOTHING
+        return guarded(
+            at.is_owner,
+            at.loop(2, sequence([guarded(is_wanted, allocated(held.buffer, sequence(parts))), commit])),
+        )
 
 
 def _in_one_lane(body: Stmt) -> Stmt:

@@ -10,7 +10,7 @@ from tensorsched.tir.calls import address_of
 from tensorsched.tir.dtype import INT32, INT64, DataType
 from tensorsched.tir.expr import BufferLoad, Call, PrimExpr
 from tensorsched.tir.operators import reinterpret
-from tensorsched.tir.stmt import Stmt
+from tensorsched.tir.stmt import Stmt, guarded
 
 UINT32 = DataType("uint32")
 PAIR = 2  # The blocks of a cluster.
@@ -57,6 +57,16 @@ def set_registers(count: int, is_more: bool) -> Stmt:
     )
 
 
+def pack(low: PrimExpr, high: PrimExpr) -> PrimExpr:
+    """Two uint16 as one word. In this form the assembler rounds two floats with one instruction."""
+    return ptx_value("pack", UINT32, "mov.b32 $result, {$low, $high};", low=low, high=high)
+
+
+def store_matrices(row: PrimExpr, words: Sequence[PrimExpr]) -> Stmt:
+    text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$row], {$a, $b, $c, $d};"
+    return ptx("store_matrices", text, row=shared(row), **dict(zip("abcd", words, strict=True)))
+
+
 def start_barrier(barrier: PrimExpr, arrivals: int) -> Stmt:
     text = "mbarrier.init.shared.b64 [$barrier], $arrivals;"
     return ptx("start_barrier", text, barrier=shared(barrier), arrivals=arrivals)
@@ -66,15 +76,22 @@ def publish_barriers() -> Stmt:
     return ptx("publish_barriers", "fence.mbarrier_init.release.cluster;")
 
 
-def arrive(barrier: PrimExpr) -> Stmt:
-    text = "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [$barrier]; }"
-    return ptx("arrive", text, barrier=shared(barrier))
+def arrive(barrier: PrimExpr, condition: PrimExpr, rank: PrimExpr | None = None) -> Stmt:
+    """At a barrier of this block, or of the block `rank` of its cluster.
 
-
-def arrive_in_cluster(barrier: PrimExpr, rank: PrimExpr) -> Stmt:
-    mapped = "mapa.shared::cluster.u32 remote, $barrier, $rank;"
-    text = f"{{ .reg .u32 remote; {mapped} mbarrier.arrive.shared::cluster.b64 _, [remote]; }}"
-    return ptx("arrive_in_cluster", text, barrier=shared(barrier), rank=rank)
+    The condition is no branch, because one beside a wait can make the assembler run products one at a time.
+    """
+    head = "{ .reg .pred p; setp.ne.s32 p, $flag, 0;"
+    operands = {"barrier": shared(barrier), "flag": condition.astype(INT32)}
+    if rank is None:
+        return ptx(
+            "arrive",
+            f"{head} .reg .b64 state; @p mbarrier.arrive.shared.b64 state, [$barrier]; }}",
+            **operands,
+        )
+    mapped = ".reg .u32 remote; @p mapa.shared::cluster.u32 remote, $barrier, $rank;"
+    text = f"{head} {mapped} @p mbarrier.arrive.shared::cluster.b64 _, [remote]; }}"
+    return ptx("arrive_in_cluster", text, **operands, rank=rank)
 
 
 def expect(barrier: PrimExpr, size: int, arrives: bool) -> Stmt:
@@ -115,6 +132,10 @@ def _in_tensor(tensor: PrimExpr, at: Sequence[PrimExpr]) -> tuple[str, dict[str,
     }
 
 
+def prefetch_tensor_map(tensor: PrimExpr) -> Stmt:
+    return ptx("prefetch_tensor_map", "prefetch.tensormap [$tensor];", tensor=tensor)
+
+
 def load_box(
     place: PrimExpr, tensor: PrimExpr, at: Sequence[PrimExpr], barrier: PrimExpr, to_both: bool
 ) -> Stmt:
@@ -140,3 +161,11 @@ def commit_stores() -> Stmt:
 def await_stores(pending: int) -> Stmt:
     """Until all of this thread's groups of bulk stores but the last few have read their shared memory."""
     return ptx(f"await_stores_but_{pending}", f"cp.async.bulk.wait_group.read {pending};")
+
+
+def end_block() -> Stmt:
+    """A branch that does nothing, and that the assembler keeps.
+
+    If a loop's totals are read straight after the wait that follows it, it runs that loop's products singly.
+    """
+    return guarded(is_elected(), await_stores(7))

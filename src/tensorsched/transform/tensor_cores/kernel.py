@@ -112,7 +112,7 @@ class Kernel:
 
     def _chunked_stores(self, body: Stmt, plan: ProductPlan) -> dict[Block, Chunks]:
         """A store may finish late only if the program does nothing else with its array."""
-        found = {}
+        found: dict[Block, Chunks] = {}
         for block in plan.led if self.is_alone else ():
             if type(block) is Map and (chunks := Chunks(block, plan.layouts[block])).count:
                 users = [x for x in steps(body) if isinstance(x, Block) and x is not block]
@@ -172,7 +172,7 @@ class Kernel:
             dtype = each.element.dtype
             consumers.stores[block] = functools.partial(
                 each.lowered,
-                lambda value, at, block=block: consumers.value(value, block, at),
+                functools.partial(consumers.value, block=block),
                 Buffer(memory.data, dtype, (memory.shape[0] // dtype.bytes,), memory.name),
                 *(copies, thread, self.warp, self.facts[block], self.host, self.chip.is_hopper),
             )
@@ -182,7 +182,10 @@ class Kernel:
             producer = sequence([fewer, self._producer(body, working)])
             consumer = sequence([more, self._consumer(body, consumers)])
             start = self.rings.started(max(working // WARP, 1), self.threads // WARP)
-            start = sequence([start, instructions.publish_barriers() if self.chip.is_hopper else NOTHING])
+            ahead = map(instructions.prefetch_tensor_map, self.host.tensor_maps)
+            start = sequence(
+                [*ahead, start, instructions.publish_barriers() if self.chip.is_hopper else NOTHING]
+            )
             # No block of a cluster may leave while the other can still signal it.
             join = instructions.join_cluster() if is_paired else Evaluate(storage_sync())
             both = teams(self.warp < self.threads // WARP, self.threads, consumer, producer)
@@ -191,7 +194,8 @@ class Kernel:
             body = self._consumer(body, consumers)
         for buffer in (*[memory] * bool(stores), *consumers.shared_copies, *self.rings.buffers[::-1]):
             body = allocated(buffer, body)
-        # After a shuffle the compiler knows it to be the same in all lanes, and keeps it in a uniform register.
+        # After a shuffle the compiler knows it to be the same in all lanes, and keeps it in a uniform
+        # register.
         number = Call(thread.dtype, "tir.warp_shuffle", [const(2**32 - 1, "uint32"), thread // WARP, 0])
         body = LetStmt(self.warp, number & WARP - 1, body)
         for key, value in ((RESIDENT_BLOCKS, resident), (CLUSTER_BLOCKS, PAIR if is_paired else 1)):

@@ -10,10 +10,11 @@ from tensorsched.tir.blocks import Bind, Block, Gemm, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import const, is_const
-from tensorsched.tir.stmt import For, Stmt, guarded, sequence, statement, stmt_list
+from tensorsched.tir.stmt import BufferStore, For, Stmt, guarded, sequence, statement, stmt_list
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import rewrite, substitute_stmt
 from tensorsched.transform.barriers import UNIFORM
+from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.rings import Fetch, last_use
 from tensorsched.transform.tensor_cores.roles import all_defined, all_used, is_staged
 from tensorsched.transform.tensor_cores.selection import Selection, accumulates
@@ -73,7 +74,7 @@ class Await(Stmt):
 
 
 def _operands(gemm: Gemm) -> set[Var]:
-    return {gemm.a.buffer.data, gemm.b.buffer.data}  # type: ignore[attr-defined]
+    return {gemm.a.buffer.data, gemm.b.buffer.data}
 
 
 class Waits:
@@ -138,12 +139,15 @@ class Waits:
             return sequence(result), []
         cells: list[Any] = [decl_buffer(1, "int32", "previous", scope=UNIFORM)[0] for _ in held]
         self.cells += [cell.buffer for cell in cells]
-        releases = sequence(x.ring.release(cell, self.lane) for x, cell in zip(held, cells, strict=True))
-        result += [Await(1, ()), guarded(owner.loop_var > owner.min, releases)]
+
+        def released(condition: PrimExpr) -> list[Stmt]:
+            return [x.ring.release(cell, self.lane, condition) for x, cell in zip(held, cells, strict=True)]
+
+        result += [Await(1, ()), *released(owner.loop_var > owner.min)]
         result += [store_to(cell, fetch.slot) for fetch, cell in zip(held, cells, strict=True)]
-        return sequence(result), [Await(0, running), guarded(owner.extent > 0, releases)]
+        return sequence(result), [Await(0, running), *released(owner.extent > 0), instructions.end_block()]
 
     def with_cells(self, body: Stmt) -> Stmt:
         for cell in self.cells:
-            body = allocated(cell, body)
+            body = allocated(cell, sequence([BufferStore(cell, const(0), [const(0)]), body]))
         return body

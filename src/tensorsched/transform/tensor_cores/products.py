@@ -52,8 +52,12 @@ class Product:
         self.types = [total, *(OPERAND_TYPES[each.dtype][0] for each in (gemm.a, gemm.b))]
         self.depth = STEP_BYTES // size
         # The columns of one wgmma. Many threads have too few registers for the widest.
-        self.spanned = [x for x in self.columns[3 : min(_WIDEST_BITS, 16 - len(layout))] if x in self.registers]
+        self.spanned = [
+            x for x in self.columns[3 : min(_WIDEST_BITS, 16 - len(layout))] if x in self.registers
+        ]
         self.width = 8 << len(self.spanned)
+        if self.width == gemm.shape[-1] and gemm.columns:
+            self.width = min(self.width, gemm.columns + -gemm.columns % 32)
 
     def _indices(self, operand: Any, at: Cursor) -> list[PrimExpr]:
         values = {axis: at.number(bits) for axis, bits in self.axes.items()}
@@ -63,7 +67,7 @@ class Product:
         offsets = [0]
         for bit in (self.columns[0], self.rows[3], *columns):
             offsets += [offset + (1 << self.registers.index(bit)) for offset in offsets]
-        return Registers(BufferLoad(total, [at.number(self.registers)]), offsets, use)
+        return Registers(BufferLoad(total, [at.number(self.registers)]), offsets[: self.width // 2], use)
 
     def _packed(self, words: Buffer, at: Cursor) -> Registers:
         return Registers(BufferLoad(words, [at.number(self.left_order[len(self.word) :])]), range(4))

@@ -13,9 +13,9 @@ from typing import Any
 from tensorsched.analysis.banks import SWIZZLE_PATTERN
 from tensorsched.tir.blocks import STAGES, Bind, Block, Map, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
-from tensorsched.tir.expr import PrimExpr, Select, Var
-from tensorsched.tir.operators import const
-from tensorsched.tir.stmt import For, ForKind, Stmt, guarded, sequence, statement, stmt_list
+from tensorsched.tir.expr import TRUE, PrimExpr, Select, Var
+from tensorsched.tir.operators import all_of, const
+from tensorsched.tir.stmt import For, ForKind, Stmt, sequence, statement, stmt_list
 from tensorsched.transform.barriers import SWIZZLED, UNIFORM
 from tensorsched.transform.machine.unit import ROLLED_COPIES
 from tensorsched.transform.tensor_cores import instructions
@@ -52,11 +52,10 @@ class Ring:
             store_to(position, Select(is_last, const(0), slot + 1)),  # type: ignore[arg-type]
         ]
 
-    def release(self, slot: PrimExpr, lane: PrimExpr) -> Stmt:
-        if self.is_shared:
-            arrival = guarded(lane < PAIR, instructions.arrive_in_cluster(self.empty(slot), lane))
-        else:
-            arrival = guarded(lane.equal(0), instructions.arrive(self.empty(slot)))
+    def release(self, slot: PrimExpr, lane: PrimExpr, condition: PrimExpr = TRUE) -> Stmt:
+        """Each warp tells each block that writes into the slot."""
+        is_telling = all_of(condition, lane < (PAIR if self.is_shared else 1))
+        arrival = instructions.arrive(self.empty(slot), is_telling, lane if self.is_shared else None)
         return sequence([instructions.join_warp(), arrival])
 
 

@@ -128,8 +128,8 @@ def divide(body: Stmt, selection: Selection) -> tuple[Stmt, set[Buffer]]:
     for gemm in selection.among(body):
         for operand in (gemm.a, gemm.b):
             axes[operand.buffer].add(None if operand.dtype.bits == 16 else tuple(map(id, operand.operands)))
-    for owner, parts in sequences(body):
-        is_hot = type(owner) is For and any(map(selection.is_chosen, parts))
+    for _, parts in sequences(body):
+        is_hot = any(selection.among(sequence(parts)))
         for position, load in enumerate(parts):
             if division.is_load(load):
                 tile, size = tile_of(load), math.prod(load.shape)

@@ -23,7 +23,7 @@ from tensorsched.tir.blocks import (
     shape_of,
 )
 from tensorsched.tir.dtype import FLOAT_FORMATS
-from tensorsched.tir.expr import BufferLoad, PrimExpr, Var
+from tensorsched.tir.expr import BufferLoad, Var
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import Stmt, same_items, sequence
 from tensorsched.tir.traverse import substitute_expr
@@ -129,7 +129,7 @@ class Selection:
         return sequence([*parts, *products])
 
 
-def _whole(gemm: Gemm, operand: Any, absent: Var, copies: list[Stmt]) -> PrimExpr:
+def _whole(gemm: Gemm, operand: Any, absent: Var, copies: list[Stmt]) -> Any:
     extents = {**extents_of(gemm.shape), absent: gemm.depth}
     wanted = {DEPTH if axis is absent else axis: extent for axis, extent in extents.items() if extent > 1}
     if is_tile(operand):

@@ -117,11 +117,12 @@ class Transfer:
         assert self.copy is not None
         lane, facts = at.variables[0], self.facts.within({at.variables[0]: width})
         values = {axis: facts.index(at.number(bits)) for axis, bits in bits_of(self.load.shape).items()}
+        element: Any
         element, *masks = (substitute_expr(each, values) for each in (self.copy.element, *self.copy.masks))
         copy, conditions = self.copy._replace(element=element, masks=masks).inside(lane, width)
         slope, rest = facts.form(copy.element.indices[0]).slope(lane)
         masks = [facts.simplify(mask) for mask in copy.masks]
-        if slope != ONE or any(lane in each.variables for each in (rest, *masks)):
+        if slope != ONE or lane in rest.variables.union(*(mask.variables for mask in masks)):
             return None
         first = BufferLoad(copy.element.buffer, [facts.expr(rest)])
         conditions.append(self.host.is_aligned(first, facts, width * first.dtype.bytes))
@@ -186,5 +187,5 @@ def fill_slot(
             )
             part = IfThenElse(each.box.condition, led, part)
         parts.append(part)
-    commit = guarded((thread % WARP).equal(0), instructions.arrive(barrier))
+    commit = instructions.arrive(barrier, (thread % WARP).equal(0))
     return sequence([*parts, instructions.join_warp(), commit])

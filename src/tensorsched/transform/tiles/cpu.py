@@ -137,11 +137,12 @@ class _Lowering:
         (column, row), dtype = AXES[:2], block.target.dtype
         *batch, rows, columns = block.shape
         copies, operands = [], []
+        operand: Any
         for operand, summed, shape in (
             (block.a, column, (rows, block.depth)),
             (block.b, row, (block.depth, columns)),
         ):
-            is_along_lanes = summed is column or columns == 1 or operand.indices[-1] is column  # type: ignore[attr-defined]
+            is_along_lanes = summed is column or columns == 1 or operand.indices[-1] is column
             if operand.dtype is not dtype or not is_along_lanes:
                 copy = new_tile((*batch, *shape), dtype, "packed")
                 copies.append(

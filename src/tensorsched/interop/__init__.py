@@ -1,0 +1,1 @@
+"""TE definitions as functions of arrays, and as PyTorch operators."""
