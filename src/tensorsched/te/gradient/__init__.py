@@ -15,6 +15,7 @@ from tensorsched.error import TVMError, located, user_facing
 from tensorsched.te.define import compute, refusal
 from tensorsched.te.dependencies import producers_first
 from tensorsched.te.gradient.derivatives import backpropagate, only_if
+from tensorsched.te.gradient.recompute import with_own_broadcasts
 from tensorsched.te.gradient.reductions import Flow, reduction_flows
 from tensorsched.te.gradient.solve import readers
 from tensorsched.te.operation import ComputeOp, Operation
@@ -27,34 +28,45 @@ from tensorsched.tir.traverse import post_order, rewrite_expr, substitute_expr
 
 
 @user_facing
-def gradient(output: Tensor, inputs: Tensor | Sequence[Tensor], head: Tensor | None = None) -> list[Tensor]:
+def gradient(
+    output: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    head: Tensor | Sequence[Tensor] | None = None,
+) -> list[Tensor]:
     """The adjoint of each of `inputs`: `head` times the Jacobian of `output` with respect to that input.
 
     `head` has the shape `prefix + output.shape`, and each result `prefix + input.shape`. Without a `head`,
-    the prefix is `output.shape` and the results are the Jacobians themselves.
+    the prefix is `output.shape` and the results are the Jacobians themselves. Several outputs take a head
+    each, and their adjoints add up.
 
         dA, dB = te.gradient(C, [A, B], head=dC)
     """
-    inputs = reducer.as_tuple(inputs)
-    for tensor in (output, *inputs, *([] if head is None else [head])):
+    outputs, inputs = reducer.as_tuple(output), reducer.as_tuple(inputs)
+    heads = () if head is None else reducer.as_tuple(head)
+    for tensor in (*outputs, *inputs, *heads):
         if not isinstance(tensor, Tensor):
             raise refusal(f"te.gradient works on whole tensors, but is given {tensor!r}.")
-        if not tensor.dtype.is_float and tensor is not head:
+    for tensor in (*outputs, *inputs):
+        if not tensor.dtype.is_float:
             raise refusal(f"te.gradient needs float tensors, but {tensor.name} is {tensor.dtype}.")
-    head = _identity(output) if head is None else head
-    sweep = _Sweep(_prefix(head, output), set(inputs))
-    ops = producers_first([output.op])
+    heads = heads or tuple(map(_identity, outputs[:1]))
+    if not outputs or len(heads) != len(outputs):
+        raise refusal(f"te.gradient needs one head for each output, and is given {len(outputs)} outputs.")
+    sweep = _Sweep(heads[0].shape[: max(heads[0].ndim - outputs[0].ndim, 0)], set(inputs))
+    for tensor, its_head in zip(outputs, heads, strict=True):
+        sweep.seed(tensor, its_head)
+    ops = producers_first(tensor.op for tensor in outputs)
     for op in ops:
         if not sweep.varying.isdisjoint(op.input_tensors):
             sweep.varying.update(op.outputs)
-    sweep.adjoints[output] = head if head.dtype is output.dtype else head.astype(output.dtype)
     for op in reversed(ops):
         if not sweep.varying.isdisjoint(op.input_tensors):
             try:
                 sweep.pull_back(op)
             except TVMError as error:
                 raise TVMError(located(f"Cannot differentiate {op.name}. {error}", op.span)) from None
-    return [sweep.adjoint(tensor) for tensor in inputs]
+    given = {*ops, *producers_first(tensor.op for tensor in heads)}
+    return with_own_broadcasts([sweep.adjoint(tensor) for tensor in inputs], given)
 
 
 def _identity(output: Tensor) -> Tensor:
@@ -65,19 +77,18 @@ def _identity(output: Tensor) -> Tensor:
     return compute(output.shape * 2, element, name=f"{output.name}.identity")
 
 
-def _prefix(head: Tensor, output: Tensor) -> list[PrimExpr]:
-    rank, facts = head.ndim - output.ndim, Facts()
-    pairs = zip(head.shape[rank:], output.shape, strict=False)
-    if rank < 0 or any(facts.unbounded(a) - facts.unbounded(b) != ZERO for a, b in pairs):
-        raise refusal(
-            f"The shape {head.shape} of the head {head.name} must end with the shape {output.shape} of "
-            f"{output.name}."
-        )
-    return head.shape[:rank]
+def _same_shape(a: Sequence[PrimExpr], b: Sequence[PrimExpr]) -> bool:
+    facts = Facts()
+    gaps = (facts.unbounded(x) - facts.unbounded(y) for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(gap == ZERO for gap in gaps)
 
 
 def _without_let(node: PrimExpr) -> PrimExpr:
     return substitute_expr(node.body, {node.var: node.value}) if type(node) is Let else node
+
+
+def _at(axes: Sequence[IterVar], part: PrimExpr, index: Sequence[PrimExpr]) -> PrimExpr:
+    return substitute_expr(part, {axis.var: place for axis, place in zip(axes, index, strict=True)})
 
 
 class _Sweep:
@@ -88,6 +99,19 @@ class _Sweep:
         # What each tensor is owed so far: expressions, some of them sums, each over its own axes.
         self.parts: dict[Tensor, list[tuple[list[IterVar], PrimExpr]]] = {}
 
+    def _axes(self, tensor: Tensor) -> list[IterVar]:
+        shape = self.prefix + tensor.shape
+        return [IterVar(Range(extent), f"i{n}", IterVar.DataPar) for n, extent in enumerate(shape)]
+
+    def seed(self, output: Tensor, head: Tensor) -> None:
+        if not _same_shape(head.shape, self.prefix + output.shape):
+            raise refusal(
+                f"The shape {head.shape} of the head {head.name} must end with the shape {output.shape} of "
+                f"{output.name}" + (f", and begin with {self.prefix}." if self.prefix else ".")
+            )
+        own = self._axes(output)
+        self.parts.setdefault(output, []).append((own, cast(head(*own), output.dtype)))
+
     def _is_wanted(self, node: PrimExpr) -> bool:
         return type(node) is ProducerLoad and node.producer in self.varying
 
@@ -96,12 +120,12 @@ class _Sweep:
 
     def pull_back(self, op: Operation) -> None:
         """Pass the adjoints of the outputs of `op`, which are complete, on to the tensors that it reads."""
-        owed = [tensor for tensor in op.outputs if tensor in self.parts or tensor in self.adjoints]
+        owed = [tensor for tensor in op.outputs if tensor in self.parts]
         for tensor in owed:
             if not isinstance(op, ComputeOp):
                 raise TVMError("Only te.compute has a derivative; te.scan and te.extern do not.")
             body = rewrite_expr(op.body[tensor.value_index], _without_let)
-            adjoint = self.adjoint(tensor)(*self.batch, *op.axis)
+            adjoint = self._element(tensor, [*self.batch, *(axis.var for axis in op.axis)])
             if type(body) is Reduce:
                 flows = reduction_flows(op, body, adjoint, self._varies)
             else:
@@ -111,12 +135,18 @@ class _Sweep:
                     self._gather(load, value, flow.axes, [*flow.conditions, *guards])
 
     def _gather(self, load: Any, value: PrimExpr, axes: Sequence[IterVar], guards: list[PrimExpr]) -> None:
-        shape = self.prefix + load.producer.shape
-        own = [IterVar(Range(extent), f"i{n}", IterVar.DataPar) for n, extent in enumerate(shape)]
+        own = self._axes(load.producer)
         free, condition, values = readers(axes, load.indices, guards, own[len(self.prefix) :])
         values.update(zip(self.batch, (axis.var for axis in own), strict=False))
         term = only_if(condition, substitute_expr(value, values))
         self.parts.setdefault(load.producer, []).append((own, reducer.sum(term, free) if free else term))
+
+    def _element(self, tensor: Tensor, index: Sequence[Var]) -> PrimExpr:
+        """An element of the adjoint. One that only copies a tensor, as a head's does, needs no stage."""
+        (axes, part), *others = self.parts[tensor]
+        if others or type(part) is not ProducerLoad:
+            return self.adjoint(tensor)(*index)
+        return _at(axes, part, index)
 
     def adjoint(self, tensor: Tensor) -> Tensor:
         if tensor not in self.adjoints:
@@ -134,7 +164,7 @@ class _Sweep:
                 if type(part) is Reduce:
                     terms.append(ComputeOp(f"{name}{number}", "", None, axes, [part]).output(0)(*index))
                 else:
-                    terms.append(substitute_expr(part, {a.var: i for a, i in zip(axes, index, strict=True)}))
+                    terms.append(_at(axes, part, index))
             return functools.reduce(add, terms, const(0, tensor.dtype))
 
         return compute(self.prefix + tensor.shape, element, name=name)

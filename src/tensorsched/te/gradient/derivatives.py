@@ -47,7 +47,7 @@ def _power(g: PrimExpr, y: PrimExpr, a: PrimExpr, b: PrimExpr) -> list[PrimExpr]
 _RULES: dict[Any, Callable[..., Sequence[PrimExpr | None]]] = {
     Add: lambda g, y, a, b: [g, g],
     Sub: lambda g, y, a, b: [g, -g],
-    Mul: lambda g, y, a, b: [g * b, g * a],
+    Mul: lambda g, y, a, b: [_times(g, 2) * a] if a is b else [g * b, g * a],
     Div: lambda g, y, a, b: [Div(g, b), Div(-g * y, b)],
     Min: lambda g, y, a, b: _split(a <= b, g),
     Max: lambda g, y, a, b: _split(a >= b, g),

@@ -54,7 +54,7 @@ def reduction_flows(op: ComputeOp, result: Reduce, adjoint: PrimExpr, varies: An
     return _general_flows(op, result, adjoint)
 
 
-def _copied(axes: Sequence[IterVar], kind: int, values: dict[Var, PrimExpr]) -> list[IterVar]:
+def copied_axes(axes: Sequence[IterVar], kind: int, values: dict[Var, PrimExpr]) -> list[IterVar]:
     """New axes with the ranges of `axes`. `values` learns to stand them in for the old."""
     copies = []
     for axis in axes:
@@ -69,13 +69,13 @@ def _copied(axes: Sequence[IterVar], kind: int, values: dict[Var, PrimExpr]) -> 
 def _beside(op: ComputeOp, name: str, reduction: Reduce) -> list[PrimExpr]:
     """The results of another reduction over the axes of `op`, as loads from a new stage."""
     values: dict[Var, PrimExpr] = {}
-    axes = _copied(op.axis, IterVar.DataPar, values)
-    inner = _copied(op.reduce_axis, IterVar.CommReduce, values)
-    stage = _stage(f"{op.name}.{name}", axes, inner, reduction, values)
+    axes = copied_axes(op.axis, IterVar.DataPar, values)
+    inner = copied_axes(op.reduce_axis, IterVar.CommReduce, values)
+    stage = reduction_stage(f"{op.name}.{name}", axes, inner, reduction, values)
     return [tensor(*op.axis) for tensor in stage.outputs]
 
 
-def _stage(
+def reduction_stage(
     name: str, axes: list[IterVar], inner: list[IterVar], reduction: Reduce, values: Mapping[Var, PrimExpr]
 ) -> ComputeOp:
     moved: Any = substitute_expr(reduction, values)
@@ -144,13 +144,13 @@ def _general_flows(op: ComputeOp, result: Reduce, adjoint: PrimExpr) -> list[Flo
             f"The reducer {combiner.name} depends on the order of its terms, so it has no known derivative."
         )
     values: dict[Var, PrimExpr] = {}
-    axes = _copied(op.axis, IterVar.DataPar, values)
-    inner = _copied(op.reduce_axis, IterVar.CommReduce, values)
+    axes = copied_axes(op.axis, IterVar.DataPar, values)
+    inner = copied_axes(op.reduce_axis, IterVar.CommReduce, values)
     skipped = [IterVar(Range(axis.dom.extent), axis.var.name, IterVar.DataPar) for axis in op.reduce_axis]
     places = [axis - axis.dom.min for axis in op.reduce_axis]
     is_other = any_of(*(place != axis for place, axis in zip(places, skipped, strict=True)))
     others = Reduce(combiner, result.source, result.axis, all_of(is_other, result.condition), 0, result.init)
-    stage = _stage(f"{op.name}.others", axes + skipped, inner, others, values)
+    stage = reduction_stage(f"{op.name}.others", axes + skipped, inner, others, values)
     rest = [tensor(*op.axis, *places) for tensor in stage.outputs]
     state = dict(zip((*combiner.lhs, *combiner.rhs), (*rest, *result.source), strict=True))
     flows = []

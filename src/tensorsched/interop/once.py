@@ -1,0 +1,22 @@
+"""A cache whose entries take long to make."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Once(dict[Any, Value]):
+    """Read it as a dictionary, which takes no lock, and call `fill` on a miss. Threads make an entry once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def fill(self, key: Any, make: Callable[[], Value]) -> Value:
+        with self._lock:
+            if key not in self:
+                self[key] = make()
+            return self[key]
