@@ -9,6 +9,7 @@ from tensorsched import codegen
 from tensorsched.error import TVMError, user_facing
 from tensorsched.runtime import Module
 from tensorsched.runtime.devices import cuda
+from tensorsched.runtime.function import Origin
 from tensorsched.runtime.nvrtc import resolved_arch
 from tensorsched.runtime.processor import find_processor, vector_registers
 from tensorsched.target import BACK_ENDS, Target, capability_of
@@ -68,6 +69,13 @@ def without_tiles(func: PrimFunc, target: Target) -> PrimFunc:
     return lower_programs(func, target, Vectors(*vector_registers(find_processor(*target.processor_names))))
 
 
+def _to_report(written: PrimFunc | None, lowered: PrimFunc) -> PrimFunc:
+    """The written loops are small and have the user's names, but a context's passes may have changed them."""
+    if written is None or (PassContext.current().config and not has_programs(written.body)):
+        return lowered
+    return written
+
+
 @user_facing
 def lower(
     inp: Schedule | PrimFunc | IRModule,
@@ -102,7 +110,7 @@ def build(
     The target is "llvm", "c", "cuda" or "opencl", perhaps with options. It defaults to the current target,
     and else to this CPU.
     """
-    programs = {}
+    programs, origins = {}, []
     for written, sources in (inputs if isinstance(inputs, Mapping) else {None: inputs}).items():
         resolved = Target(written or target or Target.current() or "llvm", target_host)
         if resolved.kind.name not in BACK_ENDS:
@@ -114,11 +122,13 @@ def build(
             lowered = lower_module(
                 IRModule({key: without_tiles(x, resolved) for key, x in functions.items()})
             )
-            for func in prepare_module(lowered, resolved).functions.values():
+            outputs = tuple(source.outputs) if isinstance(source, Schedule) else ()
+            for key, func in prepare_module(lowered, resolved).functions.items():
                 symbol = func.attrs["global_symbol"]
                 if symbol in programs:
                     raise TVMError(f"Two functions are named {symbol!r}. Give each its own name in lower.")
                 programs[symbol] = codegen.generate(func, resolved)
+                origins.append(Origin(_to_report(functions.get(key), lowered[key]), resolved, outputs))
     if not programs:
         raise TVMError("There is no function to build.")
-    return Module(list(programs.values()))
+    return Module(list(programs.values()), origins)

@@ -102,7 +102,7 @@ NOT_OFFERED = {
     **dict.fromkeys(("rpc", "micro"), _RUN_THERE),
     "te.create_prim_func": "Take the function of a schedule: lower(te.create_schedule(T.op), args)['main'].",
     "tir.TensorIntrin": "Declare the intrinsic with te.decl_tensor_intrin, and use Stage.tensorize.",
-    "contrib.tedd": "Schedule.graph() gives the stages as a networkx graph, which networkx can draw.",
+    "contrib.tedd": "Schedule.draw() draws the stages, and Schedule.graph() gives them as a networkx graph.",
     **dict.fromkeys(
         ("contrib.cublas", "contrib.cudnn", "contrib.mkl", "contrib.dnnl"),
         "Call the library from a function given to register_func, through te.extern and tir.call_packed.",
@@ -116,7 +116,8 @@ def _relative(name: str) -> str:
     return name.removeprefix(_ROOT).removeprefix(".")
 
 
-def _load(path: str) -> ModuleType:
+def load(path: str) -> ModuleType:
+    """A module by its path. A method whose work is done in a higher layer reaches that through this."""
     return importlib.import_module(f"{_ROOT}.{path}")
 
 
@@ -141,9 +142,9 @@ def lazy_names(module_name: str) -> tuple[Callable[[str], Any], Callable[[], lis
         if path in NOT_OFFERED:
             raise AttributeError(_not_offered(path))
         if name in homes:
-            value = getattr(_load(homes[name]), name)
+            value = getattr(load(homes[name]), name)
         elif name in submodules():
-            value = _load(path)
+            value = load(path)
         else:
             raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
         setattr(sys.modules[module_name], name, value)
@@ -173,7 +174,7 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         relative = _relative(module.__name__)
         if relative in ALIASES:
-            sys.modules[module.__name__] = _load(ALIASES[relative])
+            sys.modules[module.__name__] = load(ALIASES[relative])
         else:
             vars(module).update(zip(("__getattr__", "__dir__"), lazy_names(module.__name__), strict=True))
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorsched import codegen
 from tensorsched.compiler import arguments
@@ -29,6 +29,7 @@ from tensorsched.language import dtypes
 from tensorsched.language.builder import Builder, activated
 from tensorsched.language.constants import constexpr
 from tensorsched.runtime import Module
+from tensorsched.runtime.function import Origin
 from tensorsched.target import Target
 from tensorsched.tir.axis import BLOCK_TAGS, IterVar
 from tensorsched.tir.blocks import Program
@@ -38,6 +39,9 @@ from tensorsched.tir.stmt import AttrStmt, sequence
 from tensorsched.tir.walk import written_memory
 from tensorsched.transform.launches import device_limit_problems
 from tensorsched.transform.pipeline import lower_module, prepare_module
+
+if TYPE_CHECKING:
+    from tensorsched.report import Report
 
 # Triton's launch options that tune its own compiler. They are accepted and change nothing.
 _IDLE_OPTIONS = (
@@ -95,12 +99,12 @@ def _trace(source: Source, kinds: Mapping[str, Any], debug: bool) -> tuple[PrimF
 
 @user_facing
 def _build(func: PrimFunc, target: Target, options: Options) -> tuple[PrimFunc, Module]:
-    program = Program(func.body, options.num_warps, max(options.num_stages, 1))
-    lowered = lower_module(IRModule.from_expr(without_tiles(func.with_body(program), target)))
+    written = func.with_body(Program(func.body, options.num_warps, max(options.num_stages, 1)))
+    lowered = lower_module(IRModule.from_expr(without_tiles(written, target)))
     if target.is_gpu and (problems := device_limit_problems(lowered["main"], target)):
         raise OutOfResources(f"{problems} Use smaller tiles.")
     func = prepare_module(lowered, target)["main"]
-    return func, Module([codegen.generate(func, target)])
+    return func, Module([codegen.generate(func, target)], [Origin(written, target)])
 
 
 class _Texts(Mapping[str, str]):
@@ -125,8 +129,6 @@ class CompiledKernel:
     `asm` has its block statements ("tir"), their loops ("lowered") and its source.
     """
 
-    n_spills = 0
-
     def __init__(self, source: Source, kinds: Mapping[str, Any], target: Target, options: Options) -> None:
         self.name, self.source, self.kinds, self.target = source.function.__name__, source, kinds, target
         func, tracing = _trace(source, kinds, options.debug)
@@ -140,8 +142,10 @@ class CompiledKernel:
         for name, form in {"source": "", **forms.get(target.kind.name, {target.kind.name: ""})}.items():
             texts[name] = functools.partial(code.get_source, form)
         self.asm = _Texts(texts)
-        resources: tuple[int, int] = code.resources() if target.kind.name == "cuda" else (1, 1)
-        self.n_regs, shared = resources
+        resources: list[tuple[int, int, int]] = code.resources() if target.kind.name == "cuda" else []
+        self.n_regs, spilled, shared = resources[0] if resources else (1, 0, 1)
+        self.n_spills = spilled // 4  # In registers, as Triton counts them.
+        shared = max(shared, 1)  # Programs divide by it.
         self.metadata = SimpleNamespace(name=self.name, target=target, shared=shared, **options._asdict())
 
     @property
@@ -152,28 +156,33 @@ class CompiledKernel:
     def _init_handles(self) -> None:
         """Triton programs call this before they read `n_regs`, which is known here already."""
 
+    def _flat(self, values: Sequence[Any], grid: Any) -> list[Any]:
+        """The arguments of its native function."""
+        names = [name for name, kind in self.kinds.items() if not isinstance(kind, arguments.Constant)]
+        names = list(self.kinds) if len(values) == len(self.kinds) else names
+        if len(values) != len(names):
+            raise TVMError(f"{self.name} takes {', '.join(names)}, but was given {len(values)} arguments.")
+        survey = Survey()
+        for name, value in zip(names, values, strict=True):
+            if not arguments.fits(
+                self.kinds[name], survey.kind(name, value, _annotation_for(self.kinds[name]))
+            ):
+                raise TVMError(
+                    f"This {self.name} was not compiled for such a value of {name}. Launch the jit function."
+                )
+        return [*survey.leaves, *grid_of(grid, lambda: dict(zip(names, values, strict=True)))]
+
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         """Launch it with all its arguments in order, or with only those that are not constants."""
 
         def launch(*values: Any, stream: Any = None) -> None:
-            names = [name for name, kind in self.kinds.items() if not isinstance(kind, arguments.Constant)]
-            names = list(self.kinds) if len(values) == len(self.kinds) else names
-            if len(values) != len(names):
-                raise TVMError(
-                    f"{self.name} takes {', '.join(names)}, but was given {len(values)} arguments."
-                )
-            survey = Survey()
-            for name, value in zip(names, values, strict=True):
-                if not arguments.fits(
-                    self.kinds[name], survey.kind(name, value, _annotation_for(self.kinds[name]))
-                ):
-                    raise TVMError(
-                        f"This {self.name} was not compiled for such a value of {name}. Launch the jit "
-                        "function."
-                    )
-            self.call(*survey.leaves, *grid_of(grid, lambda: dict(zip(names, values, strict=True))))
+            self.call(*self._flat(values, grid))
 
         return launch
+
+    def report(self, *values: Any, grid: Any, run: bool = True) -> Report:
+        """`Module.report` for the launch `self[grid](*values)`."""
+        return self.module.report(*self._flat(values, grid), run=run)
 
 
 def _annotation_for(kind: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tensorsched import abi
 from tensorsched.error import TVMError
@@ -11,6 +11,19 @@ from tensorsched.runtime import llvm
 from tensorsched.runtime.accelerator import OPEN, Kernels
 from tensorsched.runtime.caller import Caller
 from tensorsched.runtime.processor import find_processor, why_not_runnable
+
+if TYPE_CHECKING:
+    from tensorsched.target import Target
+    from tensorsched.te.operation import Operation
+    from tensorsched.tir.function import PrimFunc
+
+
+class Origin(NamedTuple):
+    """What a function was built from, kept for `report`. None of it can change."""
+
+    func: PrimFunc
+    target: Target
+    outputs: tuple[Operation, ...] = ()  # Of its schedule, if it had one.
 
 
 def _refusing(reason: str) -> Callable[..., None]:
@@ -33,11 +46,13 @@ def kernels_of(program: abi.Program) -> Kernels | None:
 
 
 class Function:
+    origin: Origin | None = None
+
     def __init__(
         self, program: abi.Program, kernels: Kernels | None, address: int, code: object, refusal: str
     ) -> None:
         """`code` keeps the entry at `address` loaded. With a `refusal` there need be neither."""
-        self.program, self.kernels = program, kernels
+        self.program, self.kernels, self.refusal = program, kernels, refusal
         self.call = _refusing(refusal) if refusal else Caller(program, address, code, kernels).builtin()
 
     def require_source(self) -> None:

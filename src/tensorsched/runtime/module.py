@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tensorsched import abi
+from tensorsched import abi, paths
 from tensorsched.error import TVMError
 from tensorsched.runtime import devices, timing
-from tensorsched.runtime.function import Function, compile_function
+from tensorsched.runtime.function import Function, Origin, compile_function
 from tensorsched.runtime.native import foreign
 from tensorsched.runtime.native.words import Words
+
+if TYPE_CHECKING:
+    from tensorsched.report import Report
 
 
 class Module(functools.partial[None]):
@@ -24,7 +27,7 @@ class Module(functools.partial[None]):
 
     _functions: list[Function]
 
-    def __new__(cls, programs: Sequence[abi.Program | Function]) -> Module:
+    def __new__(cls, programs: Sequence[abi.Program | Function], origins: Sequence[Origin] = ()) -> Module:
         functions = [each if isinstance(each, Function) else compile_function(each) for each in programs]
         names = [function.program.name for function in functions]
         if not names or len(set(names)) < len(names):
@@ -33,7 +36,9 @@ class Module(functools.partial[None]):
         module._functions = functions
         return module
 
-    def __init__(self, programs: Sequence[abi.Program | Function]) -> None:
+    def __init__(self, programs: Sequence[abi.Program | Function], origins: Sequence[Origin] = ()) -> None:
+        for function, origin in zip(self._functions, origins, strict=False):
+            function.origin = origin
         first = self._functions[0]
         self.entry_name, self.entry_func = first.program.name, first.call
         self.type_key = first.program.host.language
@@ -57,13 +62,16 @@ class Module(functools.partial[None]):
         found = [*self._functions, *(each for module in imports for each in module._with_imports())]
         return list(dict.fromkeys(found))
 
-    def get_function(self, name: str, query_imports: bool = True) -> Callable[..., None]:
+    def _named(self, name: str, query_imports: bool = True) -> Function:
         functions = self._with_imports() if query_imports else self._functions
         for function in functions:
             if function.program.name == name:
-                return function.call
+                return function
         names = ", ".join(function.program.name for function in functions)
         raise TVMError(f"The module has no function {name!r}. It has: {names}.")
+
+    def get_function(self, name: str, query_imports: bool = True) -> Callable[..., None]:
+        return self._named(name, query_imports).call
 
     def __getitem__(self, name: str) -> Callable[..., None]:
         return self.get_function(name)
@@ -96,6 +104,20 @@ class Module(functools.partial[None]):
         return timing.time_evaluator(
             self[func_name], devices.device(dev or ctx), number, repeat, min_repeat_ms
         )
+
+    def report(
+        self,
+        *arguments: Any,
+        sizes: Mapping[Any, Any] | None = None,
+        name: str | None = None,
+        run: bool = True,
+    ) -> Report:
+        """How fast a call is beside what the device can do, and what holds it back.
+
+        It calls the first function, or the one called `name`, many times with `arguments`. Without any it
+        makes random ones, with the symbolic sizes in `sizes`. With `run=False` nothing is called or timed.
+        """
+        return paths.load("report").report_on(self._named(name or self.entry_name), arguments, sizes, run)
 
     def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
         """Write an object file ("o") that links into a loadable library, or a form of `get_source`."""

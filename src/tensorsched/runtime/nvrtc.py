@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any
 
 from tensorsched import abi
+from tensorsched.analysis.cubin import Resources, resources_of
 from tensorsched.error import TVMError
 from tensorsched.runtime import cache
 from tensorsched.runtime.accelerator import PLATFORMS, Kernels
@@ -15,7 +15,6 @@ from tensorsched.target import capability_of
 
 _ARCH_WITHOUT_GPU = "sm_90"
 _OPTIONS = ("-std=c++17", "--ftz=false")
-_REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.DOTALL)  # A kernel's attribute in a cubin.
 
 
 @functools.cache
@@ -90,13 +89,14 @@ class CudaKernels(Kernels):
         arch = self.code.arch if needed == capability else f"sm_{capability}"
         return next(iter(_compile(self.code, arch).values()))
 
-    def resources(self) -> tuple[int, int]:
-        """The most registers of a thread and shared bytes of a block, or ones if nothing is compiled."""
-        image, text = next(iter(self.binaries.values()), b""), self.binaries.get("ptx", b"")
-        registers = [int.from_bytes(count, "little") for count in _REGISTER_COUNT.findall(image)]
-        static = sum(map(int, re.findall(rb"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", text)))
-        dynamic = max((kernel.dynamic_shared_bytes for kernel in self.code.kernels), default=0)
-        return max(registers, default=1), max(static + dynamic, 1)
+    def resources(self) -> list[Resources]:
+        """What each kernel needs, in order. It is empty if nothing is compiled."""
+        cubin = next((binary for arch, binary in self.binaries.items() if arch != "ptx"), None)
+        if cubin is None:
+            return []
+        found = resources_of(cubin, self.get_source("ptx"))
+        pairs = [(found[kernel.symbol], kernel.dynamic_shared_bytes) for kernel in self.code.kernels]
+        return [each._replace(shared_bytes=each.shared_bytes + dynamic) for each, dynamic in pairs]
 
     def get_source(self, fmt: str = "") -> str:
         if fmt != "ptx":

@@ -7,6 +7,7 @@ from typing import Any
 
 import networkx
 
+from tensorsched import paths
 from tensorsched.error import refusing
 from tensorsched.te import dataflow
 from tensorsched.te.define import refusal
@@ -87,6 +88,10 @@ class Schedule:
             (self[tensor], stage) for stage in self.stages for tensor in stage.op.input_tensors
         )
         return graph
+
+    def draw(self, axes: Any = None) -> Any:
+        """Draw `graph()` with each stage's place, on Matplotlib's `axes` or new ones, and return them."""
+        return paths.load("report.pictures").draw_stages(self, axes)
 
     def steps_of(self, scan: Stage) -> set[Stage]:
         """The stages that run once in each step of a scan."""

@@ -12,6 +12,15 @@ from tensorsched.tir.expr import Var, convert
 from tensorsched.tir.stmt import Stmt, as_stmt
 
 
+def _highlighted(script: str) -> str:
+    """Only notebooks ask for this, and IPython depends on Pygments."""
+    from pygments import formatters, highlight, lexers  # type: ignore[import-untyped]
+
+    # The colours are for a light page, whatever the notebook's own is.
+    style = formatters.HtmlFormatter(noclasses=True, prestyles="color: black")
+    return highlight(script, lexers.PythonLexer(), style)
+
+
 class Attributes(dict[str, Any]):
     """A dictionary whose entries are also attributes."""
 
@@ -68,6 +77,9 @@ class PrimFunc:
     def __repr__(self) -> str:
         return self.script()
 
+    def _repr_html_(self) -> str:
+        return _highlighted(self.script())
+
 
 class IRModule:
     """Functions by name."""
@@ -104,3 +116,6 @@ class IRModule:
 
     def __repr__(self) -> str:
         return self.script()
+
+    def _repr_html_(self) -> str:
+        return _highlighted(self.script())
