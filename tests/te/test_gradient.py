@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 import tensorsched as ts
-from tensorsched import te, tir
+from tensorsched import te, tir, topi
 from tensorsched.te.dependencies import producers_first
 from tensorsched.testing import reference
 
@@ -191,11 +191,76 @@ def test_gradients_compile():
     ts.testing.check(te.create_schedule(gradient.op), [X, head, gradient])
 
 
+def test_several_outputs_of_which_one_feeds_the_other():
+    X, first, second = tensor(3), tensor(3), tensor(3)
+    square = X * X
+    (gradient,) = te.gradient([square, square * X], X, [first, second])
+    x, a, b = map(sample, (X, first, second))
+    np.testing.assert_allclose(reference([X, first, second, gradient], x, a, b)[0], 2 * x * a + 3 * x * x * b)
+
+
+def largest_allocation(args, target):
+    sizes = [0]
+    note = lambda node: sizes.append(node.constant_bytes) if isinstance(node, tir.Allocate) else None
+    tir.stmt_functor.post_order_visit(ts.lower(ts.autoschedule(args, target), args)["main"].body, note)
+    return max(sizes)
+
+
+def gaussian_sum(n, m, dtype="float64"):
+    X, Y, W = (te.placeholder(shape, dtype) for shape in ((n, 3), (m, 3), (m,)))
+    d, k = axis(3), axis(m)
+    D = te.compute((n, m), lambda i, j: te.sum((X[i, d] - Y[j, d]) * (X[i, d] - Y[j, d]), d))
+    return te.compute(n, lambda i: te.sum(te.exp(-D[i, k]) * W[k], k)), [X, Y, W]
+
+
+def test_gradients_that_repeat_a_broadcast():
+    agrees(*gaussian_sum(40, 50), lambda x, y, w: (-((x[:, None] - y) ** 2).sum(2)).exp() @ w)
+
+
+@pytest.mark.parametrize("target", ["llvm", "cuda"])
+def test_a_broadcast_is_not_stored(target):
+    (output, inputs), head = gaussian_sum(4096, 4096, "float32"), te.placeholder(4096)
+    assert largest_allocation([*inputs, head, *te.gradient(output, inputs, head)], target) < 4096 * 4096
+
+
+def test_a_costly_stage_stays_shared():
+    A, B, k = tensor(512, 40), tensor(40, 512), axis(40)
+    C = te.compute((512, 512), lambda i, j: te.sum(A[i, k] * B[k, j], k), "C")
+    gradients = te.gradient(C * C, [A, B], tensor(512, 512))
+    assert [op for op in producers_first(each.op for each in gradients) if op.name == "C"] == [C.op]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_gradient_of_a_padded_window_is_a_padded_window(stride):
+    X, W, k = tensor(2, 15), tensor(5), axis(5)
+    P = topi.nn.pad(X, (0, 2))
+    Y = te.compute((2, 14 // stride + 1), lambda b, i: te.sum(P[b, i * stride + k] * W[k], k))
+    twin = lambda x, w: functional.conv1d(x[:, None], w[None, None], None, stride, 2)[:, 0]
+    gradient, _ = agrees(Y, [X, W], twin)
+    assert gradient.op.reduce_axis and "if_then_else" not in str(gradient.op.body)
+
+
+def test_a_mask_that_no_padding_stands_for_stays():
+    X, W, k = tensor(12), tensor(3), axis(3)
+    agrees(te.compute(10, lambda i: te.sum(X[i + k] * W[k], k, where=(i + k) % 3 != k)), [X, W])
+    agrees(te.compute(8, lambda i: te.sum(X[i + k] * X[i + 1] * W[k], k, where=i > 1)), [X, W])
+    agrees(te.compute(10, lambda i: te.sum(X[i + k] * (X[i] <= 0).astype(X.dtype), k)), [X])
+
+
+def test_narrow_floats_are_summed_in_float32():
+    X, head = te.placeholder(1, "float16"), te.placeholder(4096, "float16")
+    args = [head, *te.gradient(te.compute(4096, lambda i: X[0]), X, head)]
+    ts.build(te.create_schedule(args[1].op), args)(np.ones(4096, "float16"), total := np.empty(1, "float16"))
+    assert total == 4096
+
+
 def test_refusals():
     X, k = tensor(4), axis(4)
     horner = te.comm_reducer(lambda x, y: x * 2 + y, lambda _: 0, name="horner")
     for arguments, message in [
         ((X * X, X, tensor(3)), "must end with the shape"),
+        (([X * X, X * 2], X, X), "one head for each output"),
+        (([X * X, X * 2], X, [tensor(2, 4), X]), r"and begin with \[2\]"),
         ((X * X, te.placeholder((4,), "int32")), "needs float tensors"),
         ((te.compute((), lambda: horner(X[k], axis=k)), X), "horner depends on the order"),
         ((te.compute((4,), lambda i: te.call_pure_extern("float64", "j0", X[i])), X), "no known derivative"),

@@ -18,7 +18,7 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.dtype import NOT_IN_NUMPY
 
 
-def _array_types() -> tuple[type, ...]:
+def _array_types() -> Any:
     cupy = sys.modules.get("cupy")  # Nobody has its arrays before importing it.
     return (np.ndarray, cupy.ndarray) if cupy else (np.ndarray,)
 
@@ -86,8 +86,8 @@ def op(function: Callable[..., Any]) -> Any:
         kinds, arrays, parts = _array_types(), [], list[Any](keywords)
         for value in (*arguments, *keywords.values()):
             if isinstance(value, kinds):
-                arrays.append(array := value)
-                parts.append((array.shape, array.dtype, getattr(array.device, "id", None)))
+                arrays.append(value)
+                parts.append((value.shape, value.dtype, getattr(value.device, "id", None)))
             else:
                 parts.append(key_of(value))
         try:

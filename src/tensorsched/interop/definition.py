@@ -34,7 +34,8 @@ class Graph(NamedTuple):
 
     @property
     def output_layouts(self) -> list[Layout]:
-        return [(tuple(map(int, each.shape)), str(each.dtype)) for each in self.outputs]
+        outputs: list[Any] = self.outputs  # Their extents are constants.
+        return [(tuple(map(int, each.shape)), str(each.dtype)) for each in outputs]
 
 
 class Definition(NamedTuple):

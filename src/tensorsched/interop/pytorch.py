@@ -70,7 +70,6 @@ def torch_op(function: Callable[..., Any]) -> Any:
         found, inputs = find(arguments, keywords)
         return found.overload(*inputs) if found.is_single else found.call_for_tuple(*inputs)
 
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         return dispatch(*arguments, **keywords)  # `torch.compile(call)` traces this frame whatever its marks.
 
@@ -98,5 +97,6 @@ def torch_op(function: Callable[..., Any]) -> Any:
         heads = [graph.output_layouts[n] for n in given]
         return backward_of(found.definition, wanted, given).trace([*layouts_of(inputs), *heads]).args
 
+    functools.update_wrapper(call, function)
     vars(call).update(operator=operator, tensors=tensors, backward_tensors=backward_tensors)
     return call

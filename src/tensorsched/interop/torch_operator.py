@@ -40,7 +40,7 @@ def _new_name(definition: Definition, graph: Graph) -> str:
 
 
 class Operator:
-    """`overload` takes the tensors and returns the outputs. The tensors given here tell how many those are."""
+    """`overload` takes the tensors and returns the outputs. The tensors given here tell their number."""
 
     def __init__(self, definition: Definition, tensors: Sequence[Any]) -> None:
         graph = trace(definition, tensors)

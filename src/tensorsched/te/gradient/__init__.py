@@ -2,6 +2,7 @@
 
 Stages are visited from the output back. `reductions` and `derivatives` carry a stage's adjoint down to
 its loads, and `solve` gathers, for each element of the loaded tensor, what its readers owe it.
+`windows` and `recompute` put the result in a form that can be scheduled well.
 """
 
 from __future__ import annotations
@@ -18,13 +19,17 @@ from tensorsched.te.gradient.derivatives import backpropagate, only_if
 from tensorsched.te.gradient.recompute import with_own_broadcasts
 from tensorsched.te.gradient.reductions import Flow, reduction_flows
 from tensorsched.te.gradient.solve import readers
+from tensorsched.te.gradient.windows import cropped_sum, masked_term
 from tensorsched.te.operation import ComputeOp, Operation
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir import reducer
 from tensorsched.tir.axis import IterVar, Range
-from tensorsched.tir.expr import Let, PrimExpr, ProducerLoad, Reduce, Var
-from tensorsched.tir.operators import add, all_of, cast, const
+from tensorsched.tir.dtype import FLOAT32
+from tensorsched.tir.expr import Cast, Let, PrimExpr, ProducerLoad, Reduce, Var
+from tensorsched.tir.operators import add, all_of, cast
 from tensorsched.tir.traverse import post_order, rewrite_expr, substitute_expr
+
+_Part = tuple[list[IterVar], PrimExpr]  # An expression, perhaps a sum, over axes of its own.
 
 
 @user_facing
@@ -87,6 +92,13 @@ def _without_let(node: PrimExpr) -> PrimExpr:
     return substitute_expr(node.body, {node.var: node.value}) if type(node) is Let else node
 
 
+def _widened(term: Any) -> PrimExpr:
+    """A term for a sum in float32 at least. In float16, a sum of ones would stop growing at 2048."""
+    if term.dtype.bits >= FLOAT32.bits:
+        return term
+    return cast(term.value if type(term) is Cast else term, FLOAT32)
+
+
 def _at(axes: Sequence[IterVar], part: PrimExpr, index: Sequence[PrimExpr]) -> PrimExpr:
     return substitute_expr(part, {axis.var: place for axis, place in zip(axes, index, strict=True)})
 
@@ -96,8 +108,7 @@ class _Sweep:
         self.prefix, self.varying = prefix, varying
         self.batch = [Var("b", extent.dtype) for extent in prefix]  # Stand for the prefix's axes.
         self.adjoints: dict[Tensor, Tensor] = {}
-        # What each tensor is owed so far: expressions, some of them sums, each over its own axes.
-        self.parts: dict[Tensor, list[tuple[list[IterVar], PrimExpr]]] = {}
+        self.parts: dict[Tensor, list[_Part]] = {}  # What each tensor is owed so far.
 
     def _axes(self, tensor: Tensor) -> list[IterVar]:
         shape = self.prefix + tensor.shape
@@ -130,16 +141,24 @@ class _Sweep:
                 flows = reduction_flows(op, body, adjoint, self._varies)
             else:
                 flows = [Flow(body, adjoint, op.axis)]
-            for flow in flows:
-                for load, value, guards in backpropagate([(flow.expr, flow.adjoint)], self._is_wanted):
-                    self._gather(load, value, flow.axes, [*flow.conditions, *guards])
+            gathered = [
+                (load.producer, *self._gather(load, value, flow.axes, [*flow.conditions, *guards]))
+                for flow in flows
+                for load, value, guards in backpropagate([(flow.expr, flow.adjoint)], self._is_wanted)
+            ]
+            for producer, axes, part in gathered:
+                is_copy = type(part) is ProducerLoad and part.producer is self.adjoints.get(tensor)
+                only = cropped_sum(part, axes) if is_copy and len(gathered) == 1 else part
+                self.parts.setdefault(producer, []).append((axes, only))
 
-    def _gather(self, load: Any, value: PrimExpr, axes: Sequence[IterVar], guards: list[PrimExpr]) -> None:
+    def _gather(self, load: Any, value: PrimExpr, axes: Sequence[IterVar], guards: list[PrimExpr]) -> _Part:
         own = self._axes(load.producer)
         free, condition, values = readers(axes, load.indices, guards, own[len(self.prefix) :])
         values.update(zip(self.batch, (axis.var for axis in own), strict=False))
-        term = only_if(condition, substitute_expr(value, values))
-        self.parts.setdefault(load.producer, []).append((own, reducer.sum(term, free) if free else term))
+        value = substitute_expr(value, values)
+        if not free:
+            return own, only_if(condition, value)
+        return own, reducer.sum(masked_term(condition, _widened(value), [*own, *free]), free)
 
     def _element(self, tensor: Tensor, index: Sequence[Var]) -> PrimExpr:
         """An element of the adjoint. One that only copies a tensor, as a head's does, needs no stage."""
@@ -153,9 +172,9 @@ class _Sweep:
             self.adjoints[tensor] = self._total(tensor, self.parts.get(tensor, []))
         return self.adjoints[tensor]
 
-    def _total(self, tensor: Tensor, parts: list[tuple[list[IterVar], PrimExpr]]) -> Tensor:
+    def _total(self, tensor: Tensor, parts: list[_Part]) -> Tensor:
         name = f"{tensor.name}.grad"
-        if len(parts) == 1:
+        if len(parts) == 1 and parts[0][1].dtype is tensor.dtype:
             return ComputeOp(name, "", None, parts[0][0], [parts[0][1]]).output(0)
 
         def element(*index: Var) -> PrimExpr:
@@ -165,6 +184,6 @@ class _Sweep:
                     terms.append(ComputeOp(f"{name}{number}", "", None, axes, [part]).output(0)(*index))
                 else:
                     terms.append(_at(axes, part, index))
-            return functools.reduce(add, terms, const(0, tensor.dtype))
+            return cast(functools.reduce(add, terms) if terms else 0, tensor.dtype)
 
         return compute(self.prefix + tensor.shape, element, name=name)

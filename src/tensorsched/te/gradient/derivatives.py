@@ -31,11 +31,13 @@ def _times(value: PrimExpr, factor: float) -> PrimExpr:
 
 
 def _signed_like(x: PrimExpr, value: PrimExpr) -> PrimExpr:
-    return Select(x < 0, -value, only_if(x > 0, value))
+    minus, zero, plus = (const(sign, value.dtype) for sign in (-1, 0, 1))
+    return value * Select(x < 0, minus, Select(x > 0, plus, zero))
 
 
 def _split(condition: PrimExpr, g: PrimExpr) -> list[PrimExpr]:
-    return [only_if(condition, g), only_if(logical_not(condition), g)]
+    zero = const(0, g.dtype)  # `g` is safe to evaluate either way, and `only_if` would branch on a GPU.
+    return [Select(condition, g, zero), Select(condition, zero, g)]
 
 
 def _power(g: PrimExpr, y: PrimExpr, a: PrimExpr, b: PrimExpr) -> list[PrimExpr]:

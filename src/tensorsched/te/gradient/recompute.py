@@ -34,12 +34,12 @@ def _volume(op: Operation) -> int:
     return _count(op.output(0).shape)
 
 
-def _broadcasts(ops: Sequence[Operation], kept: set[Operation]) -> dict[Operation, set[Operation]]:
+def _broadcasts(ops: Sequence[Operation], kept: set[Operation]) -> dict[Operation, set[ComputeOp]]:
     """The cheap stages that are far larger than their sources, or carry on from one that is.
 
     With each come the stages that are repeated for it, itself among them.
     """
-    found: dict[Operation, set[Operation]] = {}
+    found: dict[Operation, set[ComputeOp]] = {}
     for op in ops:
         if not isinstance(op, ComputeOp) or op in kept:
             continue
@@ -84,7 +84,7 @@ def with_own_broadcasts(gradients: Sequence[Tensor], forward: set[Operation]) ->
         if op in broadcasts or op in forward:
             continue
         assert isinstance(op, ComputeOp)
-        repeated = set[Any]().union(*(broadcasts.get(tensor.op, ()) for tensor in op.input_tensors))
+        repeated = set[ComputeOp]().union(*(broadcasts.get(tensor.op, ()) for tensor in op.input_tensors))
         for each in (*sorted(repeated, key=position.__getitem__), op):
             copies[each] = _reading(each, copies)
         for each in repeated:
