@@ -77,15 +77,19 @@ def _peers(workload, size, args, inputs, options):
                 yield f"Halide {scheduler[:-4]}", call
 
 
-def measure(workload, size, options, limits):
-    device, start = options.device, time.perf_counter()
-    args = getattr(definitions, workload.name)(*size)
-    f = ts.build(schedule := ts.autoschedule(args, options.target), args, options.target)
-    built = time.perf_counter() - start
+def time_beside_peers(workload, size, args, functions, options):
+    """The calls of our `functions` and of the peers, the seconds of each, and those of its first call."""
+    device = options.device
     *inputs, output = (_array(each, device) for each in args)
-    calls = {"tensorsched": functools.partial(f, *inputs, output)}
-    first = {"tensorsched": built + _timed(calls["tensorsched"], device)[1]}
-    times = {}
+    calls = {name: functools.partial(f, *inputs, output) for name, f in functions.items()}
+    first, times = {}, {}
+    for name, call in calls.items():
+        earlier = output.clone() if first else None
+        output.zero_()
+        first[name] = _timed(call, device)[1]
+        if earlier is not None:
+            require_close(earlier, output, f"{workload.name}, {name},")
+        del earlier
     for name, call in _peers(workload, size, args, inputs, options):
         result, first[name] = _timed(call, device)
         require_close(output, result, f"{workload.name} from {name}")
@@ -95,7 +99,25 @@ def measure(workload, size, options, limits):
         raise SystemExit(f"Only a compiler can run {workload.name} at this size. Name one in --compilers.")
     bar = _HOPELESS * min(times.values()) + 1e-3
     times |= seconds_of({name: call for name, call in calls.items() if times.get(name, 0) <= bar}, device)
-    bytes_moved = sum(each.nbytes for each in (*inputs, output))
+    return calls, times, first
+
+
+def selected(options, which):
+    """Each workload that `--only` leaves, with its size."""
+    for workload in WORKLOADS:
+        size = workload.size(options.device, which)
+        if size and (not options.only or {workload.name, workload.kind} & set(options.only)):
+            yield workload, size
+
+
+def measure(workload, size, options, limits):
+    device, start = options.device, time.perf_counter()
+    args = getattr(definitions, workload.name)(*size)
+    f = ts.build(schedule := ts.autoschedule(args, options.target), args, options.target)
+    built = time.perf_counter() - start
+    calls, times, first = time_beside_peers(workload, size, args, {"tensorsched": f}, options)
+    first["tensorsched"] += built
+    bytes_moved = sum(each.nbytes for each in calls["tensorsched"].args)
     least = max(bytes_moved / limits[0], workload.instructions(*size) / limits[1])
     fastest = fastest_peer({"seconds": times})[1]
     return {
@@ -112,8 +134,8 @@ def measure(workload, size, options, limits):
     }
 
 
-def fastest_peer(result):
-    return min(((seconds, name) for name, seconds in result["seconds"].items() if name != "tensorsched"))
+def fastest_peer(result, ours=("tensorsched",)):
+    return min(((seconds, name) for name, seconds in result["seconds"].items() if name not in ours))
 
 
 def _print(result):
@@ -143,11 +165,9 @@ def run(options):
         )
         print_heading(f"`autoschedule`, {which} sizes", "Workload", *columns)
         ratios, results[which] = defaultdict(list), []
-        for workload in WORKLOADS:
-            size = workload.size(options.device, which)
-            if size and (not options.only or {workload.name, workload.kind} & set(options.only)):
-                results[which].append(measure(workload, size, options, limits))
-                ratios[workload.kind_on(options.device)].append(_print(results[which][-1]))
+        for workload, size in selected(options, which):
+            results[which].append(measure(workload, size, options, limits))
+            ratios[workload.kind_on(options.device)].append(_print(results[which][-1]))
         print()
         for kind, found in ratios.items():
             print(

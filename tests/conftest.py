@@ -4,9 +4,10 @@ import tensorsched as ts
 
 
 @pytest.fixture(autouse=True, scope="session")
-def empty_cache(tmp_path_factory):
+def empty_cache_and_store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORSCHED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TENSORSCHED_TUNING_FILE", str(tmp_path_factory.mktemp("store") / "tuning.sqlite"))
         yield
 
 

@@ -6,10 +6,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tensorsched.auto.choices import Ranking, Space
 from tensorsched.auto.cpu_model import Demand, Layout, Tiling
 from tensorsched.auto.flow import SHORT_REDUCTION
 from tensorsched.auto.groups import Group, Operand
-from tensorsched.auto.search import Search, Setting, factors
+from tensorsched.auto.search import IMPOSSIBLE, Search, Setting, factors
 
 
 def _may_cut_reduction(layout: Layout) -> bool:
@@ -52,8 +53,9 @@ def options(layout: Layout, lane_axis: int) -> list[list[int]]:
     return [*registers, *tasks, [1, 2, 4] if layout.stored else [1], *packs]
 
 
-def tiling_of(group: Group, lane_axis: int, setting: Setting) -> Tiling:
-    count = len(group.extents)
+def tiling_of(group: Group, whole: Setting) -> Tiling:
+    """From the axis of the lanes, followed by one of each of its `options`."""
+    count, lane_axis, setting = len(group.extents), whole[0], whole[1:]
     # A task is no larger than the tensor.
     sizes = zip(setting[count:], group.extents, setting, strict=False)
     tasks = tuple(min(number, math.ceil(extent / size)) for number, extent, size in sizes)
@@ -80,13 +82,18 @@ def _register_tiles(layout: Layout, lane_axis: int, choices: Sequence[Sequence[i
     ]
 
 
-def _ranked_along(layout: Layout, lane_axis: int) -> list[tuple[float, Tiling]]:
-    group, rank, count = layout.group, layout.group.rank, len(layout.group.extents)
-    search = Search(
+def _search(layout: Layout, lane_axis: int) -> Search:
+    count = len(layout.group.extents)
+    return Search(
         options(layout, lane_axis),
         [range(count), range(count, 2 * count)],
-        lambda setting: Demand(layout, tiling_of(group, lane_axis, setting)).cycles(),
+        lambda setting: Demand(layout, tiling_of(layout.group, (lane_axis, *setting))).cycles(),
     )
+
+
+def _ranked_along(layout: Layout, lane_axis: int) -> Ranking:
+    group, rank, count = layout.group, layout.group.rank, len(layout.group.extents)
+    search = _search(layout, lane_axis)
     packs = [
         int(lane_axis in each.pattern.axes and (each.is_inner or each.is_invariant))
         for each in group.operands
@@ -101,15 +108,32 @@ def _ranked_along(layout: Layout, lane_axis: int) -> list[tuple[float, Tiling]]:
         _register_tiles(layout, lane_axis, search.options[:count]), key=lambda x: search.cost_of(start(x))
     )[:3]:
         search.climb(start(tile))
-    return [(cost, tiling_of(group, lane_axis, setting)) for cost, setting in search.ranked()]
+    return [(cost, (lane_axis, *setting)) for cost, setting in search.ranked()]
 
 
-def ranked(layout: Layout) -> list[tuple[float, Tiling]]:
-    """Tilings with their cycles, the best first."""
+def _lane_axes(layout: Layout) -> list[int]:
     group, extents = layout.group, layout.group.tileable_extents
     *others, last = [axis for axis in range(group.rank) if extents[axis] > 1] or [0]
     is_settled = extents[last] >= 4 * layout.lanes and all(
         abs(each.pattern.stride(last, each.node.strides)) <= 1 for each in group.operands
     )
-    axes = [last, *sorted(others, key=lambda axis: -extents[axis])[: not is_settled]]
-    return sorted((each for axis in axes for each in _ranked_along(layout, axis)), key=lambda each: each[0])
+    return [last, *sorted(others, key=lambda axis: -extents[axis])[: not is_settled]]
+
+
+def ranked(layout: Layout) -> Ranking:
+    """Settings for `tiling_of` with their cycles, the best first."""
+    found = (each for axis in _lane_axes(layout) for each in _ranked_along(layout, axis))
+    return sorted(found, key=lambda each: each[0])
+
+
+def space(layout: Layout) -> Space:
+    searches = {axis: _search(layout, axis) for axis in _lane_axes(layout)}
+
+    def cost(whole: Setting) -> float:
+        search = searches.get(whole[0]) if whole else None
+        return search.cost_of(whole[1:]) if search and search.allows(whole[1:]) else IMPOSSIBLE
+
+    def around(whole: Setting) -> list[Setting]:
+        return [(whole[0], *setting) for setting in searches[whole[0]].around(whole[1:])]
+
+    return Space(lambda: ranked(layout), cost, around)

@@ -83,6 +83,15 @@ class Node:
     def __repr__(self) -> str:
         return self.stage.name
 
+    @property
+    def label(self) -> str:
+        return self.flow.labels[self.stage]
+
+    @property
+    def work(self) -> float:
+        """Roughly its instructions, with loads and stores."""
+        return self.volume * self.steps * (self.operations + len(self.reads) + 1)
+
     def own_operations(self) -> float:
         if not self.is_reduction:
             return operations_of(self.op.body) if self.is_compute else 0
@@ -204,6 +213,15 @@ def stride_of(read: Read, variable: Var) -> float:
     return sum(slope_of(index, variable) * stride for index, stride in pairs)
 
 
+def _labels(schedule: Schedule) -> dict[Stage, str]:
+    """Numbers for the user's stages, which stay as they are when others are put before them."""
+    numbers = {schedule.stage_map[op]: number for number, op in enumerate(schedule.user_ops)}
+    labels, label = {}, "end"
+    for stage in reversed(schedule.stages):
+        label = labels[stage] = str(numbers[stage]) if stage in numbers else f"{label}'"
+    return labels
+
+
 class Flow:
     """Stages that are `taken` have their schedules already, and count as if they were extern."""
 
@@ -216,7 +234,7 @@ class Flow:
         stages = [stage for stage in schedule.stages if stage in self.graph]
         shapes = [stage.op.output(0).shape for stage in schedule.stages]
         self.facts = Facts.of_sizes(dict.fromkeys(extent for shape in shapes for extent in shape))
-        self.sizes = sizes
+        self.sizes, self.labels = sizes, _labels(schedule)
         self.nodes = {stage: Node(self, stage) for stage in stages}  # Producers first.
         self.order = {node: position for position, node in enumerate(self.nodes.values())}
         # What an extern operation or a scan reads must be in memory.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from tensorsched.auto.choices import Ranking, Space
 from tensorsched.auto.gpu_model import Demand
 from tensorsched.auto.gpu_routes import Block, Tiling
 from tensorsched.auto.groups import Group, Operand
 from tensorsched.auto.hardware import Gpu
-from tensorsched.auto.search import Search, Setting, factors
+from tensorsched.auto.search import IMPOSSIBLE, Search, Setting, factors
 
 # Where the search starts: whether operands are shared, registers and threads along the last two long axes,
 # virtual threads, and whether one thread covers the short axes.
@@ -47,18 +48,21 @@ def options(group: Group) -> list[list[int]]:
     ]
 
 
-def ranked(group: Group, gpu: Gpu) -> list[tuple[float, Tiling]]:
-    """Tilings with their cycles, the best first."""
-    count, extents = len(group.extents), group.tileable_extents
+def tiling_of(group: Group, setting: Setting) -> Tiling:
+    count = len(group.extents)
+    return Tiling(setting[:count], setting[count : 2 * count], setting[2 * count], setting[2 * count + 1 :])
 
-    def tiling(setting: Setting) -> Tiling:
-        return Tiling(
-            setting[:count], setting[count : 2 * count], setting[2 * count], setting[2 * count + 1 :]
-        )
 
+def _search(group: Group, gpu: Gpu) -> Search:
+    count = len(group.extents)
     trades = [[*range(count), 2 * count], range(count, 2 * count)]
     trades += [[axis, count + axis] for axis in range(count)]
-    search = Search(options(group), trades, lambda each: Demand(Block(group, tiling(each))).cycles(gpu))
+    return Search(options(group), trades, lambda x: Demand(Block(group, tiling_of(group, x))).cycles(gpu))
+
+
+def ranked(group: Group, gpu: Gpu) -> Ranking:
+    """Settings for `tiling_of` with their cycles, the best first."""
+    count, extents, search = len(group.extents), group.tileable_extents, _search(group, gpu)
     large = sorted((axis for axis in range(group.rank) if extents[axis] > 9), reverse=True)[:2]
     for is_shared, registers, threads, repeats, holds_short_axes in _STARTS:
         short = [extent if extent <= 9 else 1 for extent in extents]
@@ -69,4 +73,13 @@ def ranked(group: Group, gpu: Gpu) -> list[tuple[float, Tiling]]:
         if count > group.rank:
             lanes[-1] = 16 if is_shared else 1
         search.climb([*tile, *lanes, repeats, *[is_shared] * len(group.operands)])
-    return [(cost, tiling(setting)) for cost, setting in search.ranked()]
+    return search.ranked()
+
+
+def space(group: Group, gpu: Gpu) -> Space:
+    search = _search(group, gpu)
+    return Space(
+        lambda: ranked(group, gpu),
+        lambda setting: search.cost_of(setting) if search.allows(setting) else IMPOSSIBLE,
+        search.around,
+    )

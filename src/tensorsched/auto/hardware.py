@@ -75,3 +75,15 @@ def gpu_of(target: Any = "cuda") -> Gpu:
     return (
         gpu._replace(chip=chip_of(target)) if is_cuda else gpu._replace(unrolled=400)
     )  # Some OpenCL compilers take minutes over more.
+
+
+def hardware_of(target: Target) -> Cpu | Gpu:
+    return gpu_of(target) if target.is_gpu else cpu_of(target)
+
+
+def device_name(target: Target) -> str:
+    """The target and what runs it here, under which its timings are stored. Empty if nothing does."""
+    device = runtime.device(target.kind.name)
+    if not device.exist:
+        return ""
+    return f"{target} on {device.device_name} x {device.multi_processor_count}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorsched.analysis.banks import WIDEST_LOAD
+from tensorsched.auto.choices import Choices
 from tensorsched.auto.flow import Node, mergeable_run, stride_of
 from tensorsched.auto.groups import Group
 from tensorsched.auto.hardware import Cpu, Gpu
@@ -45,14 +46,15 @@ def _own_axes(node: Node) -> tuple[list[IterVar], list[int]]:
     return node.axes[first:], node.shape[first:]
 
 
-def spread_on_cpu(node: Node, cpu: Cpu) -> None:
+def spread_on_cpu(node: Node, cpu: Cpu, choices: Choices) -> None:
     stage, (axes, shape) = node.stage, _own_axes(node)
     count = mergeable_run(axes, shape, node.reads) if node.is_regular else min(len(axes), 1)
     outer, extents = axes[: len(axes) - count], shape[: len(axes) - count]
     length = math.prod(shape[len(extents) :])
     if length > 1 and node.is_box:
         # Several vectors at once hide each one's latency.
-        lanes = min(cpu.lanes(element_bytes(node)) * (4 if node.operations < 8 else 2), length)
+        vectors = choices.number("vectors", 4 if node.operations < 8 else 2, (1, 2, 4, 8, 16))
+        lanes = min(cpu.lanes(element_bytes(node)) * vectors, length)
         pieces, lane = cut(stage, fused(stage, axes[len(outer) :]), lanes)
         arrange(stage, [pieces], node.reduce_axes, [lane])
         stage.vectorize(lane)
@@ -60,7 +62,7 @@ def spread_on_cpu(node: Node, cpu: Cpu) -> None:
     else:
         outer, extents = axes, shape
     work = math.prod(shape) * node.steps * (node.operations + len(node.reads) + 1)
-    if outer and cpu.repays_threads(work / cpu.lanes(4)):
+    if outer and choices.flag("parallel", cpu.repays_threads(work / cpu.lanes(4))):
         # Each axis that is fused costs a division, so take no more than give enough tasks.
         needed = next(
             (n for n in range(1, len(outer)) if math.prod(extents[:n]) >= 16 * cpu.cores), len(outer)
@@ -68,14 +70,17 @@ def spread_on_cpu(node: Node, cpu: Cpu) -> None:
         stage.parallel(fused(stage, outer[:needed]))
 
 
-def spread_on_gpu(node: Node, gpu: Gpu) -> None:
+def spread_on_gpu(node: Node, gpu: Gpu, choices: Choices) -> None:
     stage, (axes, shape) = node.stage, _own_axes(node)
     volume, threads, width, repeats = math.prod(shape), min(_THREADS, gpu.threads), 1, 1
-    if node.is_regular and axes and volume >= 4 * threads * gpu.multiprocessors:
+    if node.is_regular and axes and choices.flag("wide", volume >= 4 * threads * gpu.multiprocessors):
         count = mergeable_run(axes, shape, node.reads)
         width = max(WIDEST_LOAD // element_bytes(node), 1)
         width = width if count == len(axes) else math.gcd(width, math.prod(shape[-count:]))
-        repeats = max(4 // width, 1)  # A thread needs several loads in flight.
+        width = choices.number("width", width, [each for each in (1, 2, 4, 8) if width % each == 0])
+        # A thread needs several loads in flight.
+        repeats = choices.number("repeats", max(4 // width, 1), (1, 2, 4, 8))
+    threads = choices.number("threads", threads, [n for n in (64, 128, 256, 512, 1024) if n <= gpu.threads])
     threads = max(min(threads, volume), 1)
     block, repeat, thread, lane = cut(stage, fused(stage, axes), repeats, threads, width)
     stage.bind(block, thread_axis("blockIdx.x"))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorsched.analysis.banks import WARP, WIDEST_LOAD
+from tensorsched.auto.choices import Choices
 from tensorsched.auto.flow import Node, mergeable_run, slope_of
 from tensorsched.auto.groups import Group
 from tensorsched.auto.hardware import Cpu, Gpu
@@ -79,11 +80,12 @@ def _work(group: Group) -> float:
     return sum(node.volume * node.steps * (node.operations + len(node.reads)) for node in group.members)
 
 
-def _in_lanes(stage: Stage, sweep: _Sweep, lanes: int) -> list[Stage]:
+def _in_lanes(stage: Stage, sweep: _Sweep, lanes: int, vectors: int) -> list[Stage]:
     """Reduce in vectors: several at once through the row, then one, and last its lanes."""
     arrange(stage, sweep.axes)
     axis, partials = fused(stage, sweep.axes[-sweep.run :]), []
-    for width in (4 * lanes, lanes) if sweep.run_length >= 8 * lanes else (min(lanes, sweep.run_length),):
+    is_long = vectors > 1 and sweep.run_length >= 2 * vectors * lanes
+    for width in (vectors * lanes, lanes) if is_long else (min(lanes, sweep.run_length),):
         _, lane = stage.split(axis, width)
         partial = stage_of(stage, stage.schedule.rfactor(stage.op.output(0), lane, -1))
         arrange(partial, partial.op.reduce_axis, partial.op.axis[-1:])
@@ -93,7 +95,7 @@ def _in_lanes(stage: Stage, sweep: _Sweep, lanes: int) -> list[Stage]:
     return partials
 
 
-def rows_on_cpu(group: Group, cpu: Cpu) -> None:
+def rows_on_cpu(group: Group, cpu: Cpu, choices: Choices) -> None:
     root, lane_axis, stages = group.root.stage, _lane_axis(group), []
     sweeps = {node: _sweep(group, node) for node in group.members}
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
@@ -101,7 +103,7 @@ def rows_on_cpu(group: Group, cpu: Cpu) -> None:
         stage, lanes = node.stage, cpu.lanes(element_bytes(node))
         stages.append(stage)
         if lane_axis is None and node.is_reduction:
-            stages += _in_lanes(stage, sweep, lanes)
+            stages += _in_lanes(stage, sweep, lanes, choices.number("partials", 4, (1, 2, 4, 8, 16)))
             sweep = _Sweep([], [], 0)
         kept = _kept_loops(group, node)
         lane = kept.pop(lane_axis, None) if lane_axis is not None else None
@@ -111,6 +113,7 @@ def rows_on_cpu(group: Group, cpu: Cpu) -> None:
             longest = max(each.length for each in sweeps.values())
             widest = 4096 if len(sweeps) == 1 else cpu.second_cache // (8 * longest)
             width = max(min(widest, rows // (4 * cpu.cores)) // (2 * lanes), 1) * 2 * lanes
+            width = choices.number("strip", width, [2 * lanes << n for n in range(9)])
             strip, lane = stage.split(lane, min(width, group.extents[lane_axis]))
             outer.append(strip)
         arrange(stage, outer, sweep.axes, [lane])
@@ -118,10 +121,11 @@ def rows_on_cpu(group: Group, cpu: Cpu) -> None:
             lane = fused(stage, sweep.axes[-sweep.run :])
         if lane is not None:
             extent = sweep.run_length if lane_axis is None else group.extents[lane_axis]
-            stage.vectorize(stage.split(lane, min(2 * lanes, extent))[1])
+            vectors = choices.number("vectors", 2, (1, 2, 4, 8))
+            stage.vectorize(stage.split(lane, min(vectors * lanes, extent))[1])
         if stage is root:
             row = fused(root, outer)
-    if rows > 1 and cpu.repays_threads(_work(group) / cpu.lanes(4)):
+    if rows > 1 and choices.flag("parallel", cpu.repays_threads(_work(group) / cpu.lanes(4))):
         root.parallel(row)
     for stage in stages[1:]:
         stage.compute_at(root, row)
@@ -169,25 +173,33 @@ def _across_threads(node: Node, sweep: _Sweep, thread: IterVar, count: int, widt
             cache.vectorize(cache.op.axis[-1])
 
 
-def rows_on_gpu(group: Group, gpu: Gpu) -> None:
+def _powers(least: int, most: int) -> list[int]:
+    return [1 << power for power in range(most.bit_length()) if 1 << power >= least]
+
+
+def rows_on_gpu(group: Group, gpu: Gpu, choices: Choices) -> None:
     root, lane_axis = group.root.stage, _lane_axis(group)
     sweeps = {node: _sweep(group, node) for node in group.members}
     main = max((node for node in group.members if node.is_long), key=lambda node: node.steps)
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
     if lane_axis is None:
         width = min((_width(group, *each) for each in sweeps.items() if each[1].length > 1), default=1)
+        width = choices.number("width", width, [each for each in (1, 2, 4, 8) if width % each == 0])
         # Several loads for each thread, unless there are too few rows to fill the GPU.
         loads = min(4 * max(4 // width, 1), 16 if main.steps > 16 * WARP else _MOST_UNROLLED)
         loads = loads if rows >= 4 * gpu.multiprocessors else 1
         count = min(
             1 << math.ceil(math.log2(max(main.steps / (width * loads), 8))), 256 if loads > 1 else 1024
         )
-        count = min(count, gpu.threads)
+        count = choices.number("threads", min(count, gpu.threads), _powers(4, min(gpu.threads, main.steps)))
         together, tags = max(min(128 // count, rows), 1), ("threadIdx.x", "threadIdx.y")
+        together = choices.number("rows", together, _powers(1, min(gpu.threads // count, rows)))
         together = math.gcd(together, rows) if count > WARP else together
     else:
         width, together, tags = 1, min(WARP, rows), ("threadIdx.y", "threadIdx.x")
+        together = choices.number("rows", together, _powers(8, min(gpu.threads, rows, 256)))
         count = min(8 if rows >= 128 * gpu.multiprocessors else 32, gpu.threads // together)
+        count = choices.number("threads", count, _powers(2, min(gpu.threads // together, main.steps)))
     along, across = map(thread_axis, tags)
     kept = _kept_loops(group, group.root)
     outer = [kept[number] for number in sorted(kept, key=lambda number: number == lane_axis)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 Setting = tuple[int, ...]
@@ -56,13 +57,24 @@ class Search:
             )
             yield tuple(traded)
 
+    def _turns(self, setting: Setting, knob: int) -> Iterator[Setting]:
+        return ((*setting[:knob], option, *setting[knob + 1 :]) for option in self.options[knob])
+
+    def around(self, setting: Setting) -> Iterator[Setting]:
+        """The settings that are one move away."""
+        for knob in range(len(self.options)):
+            yield from self._turns(setting, knob)
+        yield from self._trades(setting)
+
+    def allows(self, setting: Setting) -> bool:
+        return len(setting) == len(self.options) and all(map(operator.contains, self.options, setting))
+
     def climb(self, start: Sequence[float]) -> None:
         best, previous = self.nearest(start), None
         while best != previous:
             previous = best
-            for knob, options in enumerate(self.options):
-                turned = ((*best[:knob], option, *best[knob + 1 :]) for option in options)
-                best = min((best, *turned), key=self.cost_of)
+            for knob in range(len(self.options)):
+                best = min((best, *self._turns(best, knob)), key=self.cost_of)
             if best == previous:
                 best = min((best, *self._trades(best)), key=self.cost_of)
 

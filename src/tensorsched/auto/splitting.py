@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
+from tensorsched.auto.choices import Choices
 from tensorsched.auto.flow import Flow, Node, mergeable_run
 from tensorsched.auto.groups import is_streamed
 from tensorsched.auto.hardware import Cpu, Gpu
 from tensorsched.auto.rows import runs_along_reduction
 
 _ALIGNED = 64  # Pieces are whole vectors.
+_MOST_PARTIALS = 2**22  # Results of pieces that a search may try to store.
 
 
 def _pieces(node: Node, hardware: Cpu | Gpu) -> int:
@@ -37,15 +39,19 @@ def _length(extent: int, pieces: int) -> int:
     return next((each for each in lengths[:1024] if extent % each == 0), lengths[0])
 
 
-def split_long_reductions(flow: Flow, hardware: Cpu | Gpu) -> bool:
+def split_long_reductions(flow: Flow, hardware: Cpu | Gpu, choices: Choices) -> bool:
     """Pieces are runs of neighbouring terms, combined in order. Says whether anything was split."""
     is_split = False
     for node in flow.nodes.values():
-        if not (node.is_regular and node.is_long) or (pieces := _pieces(node, hardware)) == 1:
+        if not (node.is_regular and node.is_long):
+            continue
+        usual = _pieces(node, hardware)
+        others = [1, usual // 4, usual // 2, 2 * usual, 4 * usual, 8 * usual]
+        others = [n for n in others if 0 < n <= node.steps // _ALIGNED and n * node.volume <= _MOST_PARTIALS]
+        pieces = choices.about(node).number("pieces", usual, others)
+        if pieces == 1 or not node.may_regroup:
             continue
         axes, extents = node.reduce_axes, node.reduce_shape
-        if not node.may_regroup:
-            continue
         if mergeable_run(axes, extents, node.reads) == len(axes) and is_streamed(node):
             axis, extent = node.stage.fuse(*axes), node.steps
         else:
