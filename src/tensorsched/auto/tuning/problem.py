@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import uuid
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,11 @@ class Problem(NamedTuple):
 
     def compiled(self, answers: Answers) -> list[abi.Program]:
         """Another process on this machine loads these at once, as their machine code is in the cache."""
-        return [function.program for function in self.built(answers)._functions]
+        with warnings.catch_warnings(action="ignore"):  # Of a device's limits, which are raised instead.
+            programs = [function.program for function in self.built(answers)._functions]
+        if programs[0].refusal:  # Found out at the call, it would cost the worker that measures.
+            raise TVMError(programs[0].refusal)
+        return programs
 
 
 def packed(args: Iterable[Any], sizes: Mapping[Var, Any]) -> bytes:
