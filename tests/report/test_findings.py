@@ -92,14 +92,14 @@ def test_a_producer_that_is_inlined_many_times():
     spread(s[Y])
     found = findings(s, [X, Y], CPU)
     assert set(found) == {("recomputed", "power")}
-    assert "inlined into blur, which computes it about 9 times" in found["recomputed", "power"]
+    assert "inlined into blur, which computes it about 8.9 times" in found["recomputed", "power"]
 
 
 def test_a_producer_that_is_attached_too_deep():
     s, X, P, Y = blurred_powers()
     spread(s[Y])
     s[P].compute_at(s[Y], Y.op.axis[0])
-    assert "about 9 times" in findings(s, [X, Y], CPU)["recomputed", "power"]
+    assert "about 8.9 times" in findings(s, [X, Y], CPU)["recomputed", "power"]
 
 
 @pytest.mark.parametrize(("target", "schedule"), [(CPU, spread), (CUDA, launch)])

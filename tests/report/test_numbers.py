@@ -7,7 +7,7 @@ import pytest
 
 import tensorsched as ts
 import tensorsched.language as tl
-from tensorsched import te, topi
+from tensorsched import te, tir, topi
 from tensorsched.analysis.cubin import Resources
 from tensorsched.report.kernels import occupancy_of
 from tensorsched.transform.tensor_cores import Chip
@@ -155,6 +155,34 @@ def test_a_kernel_on_tensor_cores(tmp_path):
     )
 
 
+def test_wmma_calls_count_as_tensor_operations():
+    pytest.importorskip("cupy")
+    A, tile = te.placeholder((16, 16), "float16", "A"), (16, 16, 16)
+
+    def square(inputs, outputs):
+        builder = tir.ir_builder.create()
+        builder.scope_attr(te.thread_axis("threadIdx.x"), "thread_extent", 32)
+        kinds = {"matrix_a": "float16", "matrix_b": "float16", "accumulator": "float32"}
+        a, b, c = (builder.allocate(y, 256, x, scope=f"wmma.{x}").asobject() for x, y in kinds.items())
+        builder.emit(tir.tvm_fill_fragment(c, *tile, 0, 0.0))
+        for each in (a, b):
+            builder.emit(tir.tvm_load_matrix_sync(each, *tile, 0, inputs[0].access_ptr("r"), 16, "row_major"))
+        builder.emit(tir.tvm_mma_sync(c, 0, a, 0, b, 0, c, 0))
+        builder.emit(tir.tvm_store_matrix_sync(c, *tile, 0, outputs[0].access_ptr("w"), 16, "row_major"))
+        return builder.get()
+
+    report = plain(A, te.extern(A.shape, [A], square, dtype="float32"), target="cuda").report(run=False)
+    assert (report.tensor_operations, report.operations, report.bytes) == (16**3, 0, 256 * (2 + 4))
+
+
+def test_an_extern_call_is_not_judged():
+    X = te.placeholder((4096, 4096), name="X")
+    Y = te.extern(X.shape, [X], lambda ins, outs: tir.call_packed("elsewhere", ins[0], outs[0]))
+    report = plain(X, Y).report(run=False)
+    assert (report.bytes, report.findings) == (8 * 4096**2, [])
+    assert "extern calls" in report.notes[0]
+
+
 @pytest.mark.skipif(ts.cuda().exist, reason="There is a GPU to time it on.")
 def test_without_a_gpu_there_is_no_time():
     report = automatic(product(32), "cuda").report()
@@ -189,6 +217,18 @@ def test_a_tile_kernel(known_rates):
     assert report.bytes == 8192 and 2048 <= report.operations <= 4096
     with pytest.raises(ts.TVMError, match="takes pointers"):
         kernel.module.report()
+
+
+def test_a_typed_kernel():
+    @ts.jit
+    def column_sums(x: tl.Tensor([tl.DYNAMIC, tl.STATIC], tl.float32), out: tl.Tensor([], tl.float32)):
+        total = tl.zeros([4])
+        for start in tl.loop(0, x.shape[0], 8):
+            total += tl.sum(x[start : start + 8], 0)
+        out[:] = total
+
+    x, out = np.ones((19, 4), "float32"), np.ones(4, "float32")
+    assert column_sums(x, out).report(x, out, run=False).operations >= x.size
 
 
 @pytest.mark.parametrize(("block", "spills"), [(128, False), (16384, True)])

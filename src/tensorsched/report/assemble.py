@@ -12,7 +12,7 @@ from tensorsched.report.arguments import Call
 from tensorsched.report.cpu import OnCpu
 from tensorsched.report.findings import worst
 from tensorsched.report.gpu import OnGpu
-from tensorsched.report.kernels import launched_kernels, loaded_kernels
+from tensorsched.report.kernels import launched_kernels, loaded_kernels, with_launches_marked
 from tensorsched.report.result import Report
 from tensorsched.report.roofs import roofline, seconds_of
 from tensorsched.report.sites import Sites
@@ -22,9 +22,14 @@ from tensorsched.tir.calls import fragment_call
 from tensorsched.tir.stmt import Evaluate
 from tensorsched.tir.walk import escaping_memory
 
+_OVER_MEMORY = "The roof is that of main memory, so data that stays in a cache can pass it."
+_OVER_ARITHMETIC = (
+    "The roof is that of multiply-adds, and other operations are estimated, so they can pass it."
+)
+
 
 def _analyse(report: Report, function: Function, origin: Origin, call: Call) -> Work:
-    found, target = Sites(origin.func, call.sizes), origin.target
+    found, target = Sites(with_launches_marked(origin.func), call.sizes), origin.target
     work = Work(found, call.array_bytes, target)
     report.bytes, report.operations = round(sum(work.bytes.values())), round(sum(work.operations.values()))
     report.tensor_operations = round(sum(work.products.values()))
@@ -44,7 +49,7 @@ def _analyse(report: Report, function: Function, origin: Origin, call: Call) -> 
         )
     calls = [site.stmt for site in work.sites if type(site.stmt) is Evaluate]
     if any(escaping_memory(each) and fragment_call(each) is None for each in calls):
-        report.notes.append("What extern calls and atomics do is not among the operations.")
+        report.notes.append("What extern calls and atomics do is left out of the operations and findings.")
     return work
 
 
@@ -100,7 +105,6 @@ def report_on(
         report.seconds = _seconds(function, call)
         factor_bytes = work.factor_bytes if work and report.tensor_operations else 0
         report.roofline = roofline(call.device, work.dtype if work else "float32", factor_bytes)
-        if max(report.shares.values()) > 1.1:
-            cause = "its data stays in a cache" if report.bound == "memory" else "operations are estimated"
-            report.notes.append(f"It can pass the roof because {cause}.")
+        if report.bound and report.shares[report.bound] > 1.1:
+            report.notes.append(_OVER_MEMORY if report.bound == "memory" else _OVER_ARITHMETIC)
     return report

@@ -18,7 +18,7 @@ from tensorsched.report.units import counted, scaled
 from tensorsched.report.work import Work
 from tensorsched.runtime.function import Function
 from tensorsched.tir.expr import Add, BufferLoad
-from tensorsched.tir.stmt import BufferStore, ForKind
+from tensorsched.tir.stmt import BufferStore, Evaluate, ForKind
 
 _LINE, _KEPT_LINES = 64, 128  # Of a cache: the bytes of a line, and how many that lie far apart it keeps.
 _ISSUED, _CHAINED, _MISSED = 0.5, 3, 2  # Cycles: of an instruction, of a sum's next step, of a far access.
@@ -128,7 +128,7 @@ class OnCpu:
         lanes, suspects = self.cpu.lanes(site.stmt.expressions[0].dtype.scalar.bytes), []
         moves = sum(site.runs(access) * access.offset.dtype.lanes for access in site.accesses)
         cycles = _ISSUED * max(self.work.operations[site], moves / 2) / lanes
-        if not site.place.is_in_blocks:
+        if not site.is_in_blocks:
             if scalar := self._scalar(site):
                 chained = _CHAINED * site.count * self._is_chain(site, _turning(site)[-1])
                 suspects.append(Suspect(scalar, max(cycles * lanes, chained) - cycles))
@@ -142,6 +142,6 @@ class OnCpu:
             return cycles / cores + self.work.bytes[site] / _BYTES_A_CYCLE / min(cores, _CORES_TO_FILL_MEMORY)
 
         taken = spread(min(tasks, self.cpu.cores))
-        if 2 * tasks <= self.cpu.cores and site.loops:
+        if 2 * tasks <= self.cpu.cores and site.loops and type(site.stmt) is not Evaluate:
             self.suspects.append(Suspect(self._serial(site, tasks), taken - spread(self.cpu.cores)))
         return taken

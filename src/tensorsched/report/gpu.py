@@ -145,13 +145,13 @@ class OnGpu:
         work, cycles, suspects = self.work, {}, []
         for site in sites:
             cycles[site] = work.operations[site] / _OPERATIONS + work.products[site] / _PRODUCTS
-            is_plain = not site.place.is_in_blocks and fragment_call(site.stmt) is None
+            is_plain = not site.is_in_blocks and fragment_call(site.stmt) is None
             for access in site.accesses if is_plain else ():
                 if access.data.scope != "local":
                     cost, suspect = _access_cost(site, access)
                     cycles[site] += cost
                     suspects += [suspect] if suspect else []
-        idle = list(_idle(kernel, self.gpu, sites[0].place.is_in_blocks))
+        idle = list(_idle(kernel, self.gpu, any(site.is_in_blocks for site in sites)))
         scale = 1 / (self.gpu.multiprocessors * math.prod(share for _, share in idle))
         # Warps work while others wait for memory, so only what takes longer than that shows.
         busy, waiting = sum(cycles.values()), sum(work.bytes[site] for site in sites) / _BYTES

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 from tensorsched.analysis.banks import WARP
 from tensorsched.analysis.cubin import Resources
 from tensorsched.driver import chip_of, without_tiles
+from tensorsched.error import Span
 from tensorsched.report.sites import Site, Sites
 from tensorsched.runtime.function import Function
 from tensorsched.runtime.nvrtc import CudaKernels
 from tensorsched.target import Target
-from tensorsched.tir.function import IRModule
+from tensorsched.tir.function import IRModule, PrimFunc
 from tensorsched.tir.stmt import Stmt, is_thread_scope
-from tensorsched.tir.walk import statements
+from tensorsched.tir.traverse import Task, run
+from tensorsched.tir.walk import map_children, statements
 from tensorsched.transform.context import PassContext
 from tensorsched.transform.pipeline import lower_module, prepare_module
 from tensorsched.transform.tensor_cores import Chip
@@ -67,11 +69,28 @@ def loaded_kernels(function: Function) -> list[Kernel]:
     return [Kernel(x.symbol, None, None, *each) for x, each in zip(described, resources, strict=True)]
 
 
-def _by_launch(found: Sites) -> dict[Stmt, list[Site]]:
-    grouped: dict[Stmt, list[Site]] = {}
+def _launches(func: PrimFunc) -> list[Stmt]:
+    return list(filter(is_thread_scope, statements(func.body, lambda stmt: not is_thread_scope(stmt))))
+
+
+def with_launches_marked(func: PrimFunc) -> PrimFunc:
+    """Each launch with its number for a position, which stays with it as passes copy or drop it."""
+    marks = {
+        stmt: Span("launch", n) for n, launch in enumerate(_launches(func)) for stmt in statements(launch)
+    }
+
+    def visit(stmt: Stmt) -> Task[Stmt]:
+        rebuilt = yield from map_children(stmt, visit)
+        return rebuilt.replace(span=marks[stmt]) if is_thread_scope(stmt) else rebuilt
+
+    return func.with_body(run(visit(func.body)))
+
+
+def _by_launch(found: Sites) -> dict[Span | None, list[Site]]:
+    grouped: dict[Span | None, list[Site]] = {}
     for site in found.sites:
         if site.place.launch is not None:
-            grouped.setdefault(site.place.launch, []).append(site)
+            grouped.setdefault(site.place.launch.span, []).append(site)
     return grouped
 
 
@@ -80,17 +99,18 @@ def _extent(site: Site, prefix: str) -> int:
 
 
 def launched_kernels(function: Function, found: Sites, target: Target) -> Iterator[tuple[Kernel, list[Site]]]:
-    """The kernels that a call launches, each with its sites among `found`."""
+    """The kernels that a call launches, each with its sites among `found`, whose launches are marked."""
     # Block statements get their threads only as they are lowered, and kernels their numbers after that.
     with PassContext(), warnings.catch_warnings(action="ignore"):  # `build` has given any warning.
-        lowered = lower_module(IRModule.from_expr(without_tiles(found.source, target)))
+        lowered = lower_module(IRModule.from_expr(with_launches_marked(without_tiles(found.source, target))))
         prepared = prepare_module(lowered, target)["main"]
     final = Sites(prepared, found.sizes, only_launches=True)
-    numbered = list(filter(is_thread_scope, statements(final.func.body, lambda x: not is_thread_scope(x))))
-    compiled, written, launched = loaded_kernels(function), _by_launch(found), _by_launch(final)
-    for sites, (launch, (scopes,)) in zip(written.values(), launched.items(), strict=True):
+    compiled: dict[Any, Kernel] = dict(zip(_launches(final.func), loaded_kernels(function), strict=True))
+    written = _by_launch(found)
+    for mark, copies in _by_launch(final).items():
+        scopes, sites = max(copies, key=lambda site: site.count), written.get(mark, [])
         stored = [x.name for site in sites for x in site.accesses if x.is_store and x.data.scope == "global"]
-        kernel = compiled[numbered.index(launch)]
+        kernel = compiled[scopes.place.launch]
         threads = _extent(scopes, "threadIdx")
         name = ", ".join(dict.fromkeys(stored)) or kernel.name
         kernel = kernel._replace(name=name, blocks=_extent(scopes, "blockIdx"), threads=threads)

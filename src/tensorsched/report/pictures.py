@@ -42,7 +42,7 @@ def plot_roofline(report: Report, axes: Any) -> Any:
             axes.loglog(span, np.minimum(span * roofs.bandwidth, rate), label=label)
     axes.loglog([intensity], [operations / report.seconds], "o")
     point = (intensity, operations / report.seconds)
-    axes.annotate(report.name, point, xytext=(6, -3), textcoords="offset points", parse_math=False)
+    axes.annotate(report.name, point, xytext=(5, -11), textcoords="offset points", parse_math=False)
     axes.set(xlabel="operations a byte", ylabel="operations a second")
     axes.legend(loc="upper left")
     return axes

@@ -24,7 +24,7 @@ from tensorsched.te.tensor import Tensor
 
 _STEPS, _CHAINS = 4096, 12  # Multiply-adds in a chain, and chains enough to hide their latency.
 _PRODUCT_SIDE = 4096
-_WARM_UP, _DURATION = 10, 50  # Milliseconds.
+_WARM_UP, _DURATION = 10, 200  # Milliseconds: enough to find a quiet moment on a shared machine.
 
 
 class Roofline(NamedTuple):

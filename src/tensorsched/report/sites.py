@@ -42,7 +42,7 @@ class Place:
     names: Mapping[Var, PrimExpr] = field(default_factory=dict)
     own: int = 0  # How many of the last loops hold nothing else.
     launch: Stmt | None = None  # The outermost thread scope.
-    is_in_blocks: bool = False  # If so the compiler has chosen the loops, and the schedule has not.
+    program: Program | None = None  # Inside one the compiler has chosen the loops, and the schedule has not.
     is_uncertain: bool = False  # Whether data decides how often it runs.
 
 
@@ -67,13 +67,17 @@ class Site:
         self.count = count_of(place.loops, place.conditions, sizes)
         self.known = {*sizes, *(loop.variable for loop in place.loops)}
 
+    @property
+    def is_in_blocks(self) -> bool:
+        return self.place.program is not None
+
     def resolved(self, expr: PrimExpr) -> PrimExpr:
         return substitute_expr(expr, self.place.names)
 
     @functools.cached_property
     def stage(self) -> str:
-        """The name of what it writes. A reduction across threads keeps its stage's name."""
-        written = next(writes(self.stmt), None)
+        """The name of what it, or its program of block statements, stores."""
+        written = next((x for x in writes(self.place.program or self.stmt) if not is_tile(x)), None)
         return "an extern call" if written is None else written.buffer.name.removesuffix(".partial")
 
     @functools.cached_property
@@ -222,7 +226,7 @@ class Sites:
         elif isinstance(stmt, Block):
             place = self._in_block(stmt, place)
         elif type(stmt) is Program:
-            place = replace(place, is_in_blocks=True)
+            place = replace(place, program=stmt)
         elif type(stmt) is While:
             place = replace(place, is_uncertain=True)
         elif type(stmt) is LetStmt:

@@ -25,7 +25,7 @@ def _owner(name: str, names: set[str]) -> str:
 
 
 def _times(factor: float) -> str:
-    return f"about {float(f'{factor:.2g}'):,.0f} times"
+    return f"about {float(f'{factor:.2g}'):,g} times"
 
 
 def _inlined_into(node: Node, evaluations: float, hosts: dict[str, list[Site]]) -> dict[Node, float]:
@@ -49,7 +49,7 @@ def recomputed(outputs: Sequence[Operation], sizes: Values, work: Work, costs: C
     for name, sites in hosts.items():
         nodes = [node for node in flow.nodes.values() if node.op.name == name]
         site = max(sites, key=work.operations.__getitem__)
-        if not nodes or not all(x.is_compute and x.is_box for x in nodes) or site.place.is_in_blocks:
+        if not nodes or not all(x.is_compute and x.is_box for x in nodes) or site.is_in_blocks:
             continue
         runs, operations = site.count * site.stmt.expressions[0].dtype.lanes, work.operations[site]
         factor = runs / max(sum(node.volume * node.steps for node in nodes), 1)

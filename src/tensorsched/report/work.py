@@ -16,7 +16,7 @@ from tensorsched.tir.calls import fragment_call
 from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import Broadcast, BufferLoad, Max, PrimExpr, ProducerLoad, Var, is_call
 from tensorsched.tir.stmt import BufferStore, Evaluate
-from tensorsched.tir.traverse import post_order, rewrite_expr, touches_memory
+from tensorsched.tir.traverse import post_order, rewrite_expr
 from tensorsched.tir.walk import escaping_memory
 from tensorsched.transform.tensor_cores import Selection
 
@@ -41,7 +41,7 @@ def _values(site: Site) -> list[PrimExpr]:
 
     stmt = site.stmt
     values = stmt.combiner(stmt.targets, stmt.sources) if isinstance(stmt, Fold) else [stmt.value]
-    return [rewrite_expr(site.resolved(value), load, touches_memory) for value in values]
+    return [rewrite_expr(site.resolved(value), load) for value in values]
 
 
 def _arithmetic(site: Site) -> float:
@@ -96,7 +96,7 @@ class Work:
         for site in self.sites:
             if product := _on_tensor_cores(site, target):
                 self.products[site], self.factor_bytes = product
-            self.operations[site] = 0 if product else _arithmetic(site)
+            self.operations[site] = 0 if product or type(site.stmt) is Evaluate else _arithmetic(site)
         self.stored = {x.data: x.bytes for x in found.storage if x.is_whole and x.data.scope == "global"}
         self.bytes: dict[Site, float] = defaultdict(float)
         self.traffic: dict[Var, float] = defaultdict(float)
