@@ -64,6 +64,13 @@ def test_what_a_loop_does_not_change_counts_once():
     assert plain(X, S, Y).report(run=False).operations == 50_050
 
 
+def test_a_sum_of_equal_terms_counts_each():
+    X, k = te.placeholder((50,), name="X"), te.reduce_axis((0, 1000), "k")
+    assert (
+        plain(X, te.compute(X.shape, lambda i: te.sum(X[i], k), "Y")).report(run=False).operations == 50_000
+    )
+
+
 def test_a_lowered_function_has_the_same_figures():
     args = product(64)
     s = te.create_schedule(args[-1].op)

@@ -37,7 +37,9 @@ def _values(site: Site) -> list[PrimExpr]:
             return Max(*node.args)
         if type(node) is not BufferLoad:
             return node
-        return ProducerLoad(_Memory(node.dtype), [node.buffer.data, *node.indices])
+        # What a statement itself stores to changes in every loop, whatever its index.
+        loops = [loop.variable for loop in site.loops if node.buffer is getattr(site.stmt, "buffer", None)]
+        return ProducerLoad(_Memory(node.dtype), [node.buffer.data, *node.indices, *loops])
 
     stmt = site.stmt
     values = stmt.combiner(stmt.targets, stmt.sources) if isinstance(stmt, Fold) else [stmt.value]
