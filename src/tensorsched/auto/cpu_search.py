@@ -133,7 +133,17 @@ def space(layout: Layout) -> Space:
         search = searches.get(whole[0]) if whole else None
         return search.cost_of(whole[1:]) if search and search.allows(whole[1:]) else IMPOSSIBLE
 
-    def around(whole: Setting) -> list[Setting]:
-        return [(whole[0], *setting) for setting in searches[whole[0]].around(whole[1:])]
+    def least(whole: Setting) -> Setting:
+        """The one setting that stands for all whose tasks reach past the tensor's edge."""
+        tasks, start = tiling_of(layout.group, whole).tasks, len(layout.group.extents)
+        pairs = zip(tasks, searches[whole[0]].options[start:], strict=False)
+        enough = [next(option for option in offered if option >= number) for number, offered in pairs]
+        return (*whole[: 1 + start], *enough, *whole[1 + 2 * start :])
 
-    return Space(lambda: ranked(layout), cost, around)
+    def distinct() -> Ranking:
+        return [(cycles, whole) for whole, cycles in {least(x): n for n, x in ranked(layout)}.items()]
+
+    def around(whole: Setting) -> list[Setting]:
+        return [least((whole[0], *setting)) for setting in searches[whole[0]].around(whole[1:])]
+
+    return Space(distinct, cost, around)

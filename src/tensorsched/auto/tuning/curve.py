@@ -31,5 +31,7 @@ def plot(trials: Iterable[Trial], axes: Any = None) -> Any:
         top = axes.get_xaxis_transform()
         axes.plot(failed, [0.98] * len(failed), "x", color="red", transform=top, label="failed")
     axes.set(xlabel="Seconds of search", ylabel="Milliseconds for a call", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}")
     axes.legend()
     return axes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
+import statistics
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from tensorsched.error import TVMError
 from tensorsched.te.schedule import Schedule
 
 _ODDS = (4, 2, 1)  # That each of the best three is the one to change.
+_MOST_BASES = 16  # The rest of these are changed once nothing is left around those three.
 _DOWN_THE_LIST = 150
 _WORST_COST = 2.5  # Times that of the model's favourite. The models are seldom so far out.
 _TRUST = 0.7  # In a model's word that one setting is slower than another.
@@ -128,17 +130,26 @@ class Proposer:
     def propose(self, trials: Sequence[Trial], pending: Sequence[Answers]) -> Answers | None:
         """None if nothing is left to try around the best."""
         self._tried.update(identity_of(trial.choices) for trial in trials)
-        bases = leaders(trials, self.applies, len(_ODDS))
-        remembered = sorted(trials, key=lambda trial: trial.ratio)[:_MOST_REMEMBERED]
-        for base in self._random.choices(bases, _ODDS[: len(bases)]) + bases:
+        bases = leaders(trials, self.applies, _MOST_BASES)
+        remembered = sorted(_corrected(trials), key=lambda trial: trial.ratio)[:_MOST_REMEMBERED]
+        for base in self._random.choices(bases[: len(_ODDS)], _ODDS[: len(bases)]) + bases:
             if found := self._changed(base, remembered, pending):
                 return found
         return None
 
 
+def _corrected(trials: Sequence[Trial]) -> list[Trial]:
+    """A candidate gets no credit for a moment in which the untuned schedule was slower than usual."""
+    usual = statistics.median([trial.untuned for trial in trials if trial.untuned] or [0])
+    return [
+        trial._replace(untuned=min(trial.untuned, usual)) if trial.untuned and not trial.is_final else trial
+        for trial in trials
+    ]
+
+
 def standings(trials: Sequence[Trial]) -> dict[Identity, float]:
     """Each candidate's latest ratio, the best first. One that has ever failed is left out."""
-    ratios = {identity_of(trial.choices): trial.ratio for trial in trials} | {identity_of({}): 1}
+    ratios = {identity_of(trial.choices): trial.ratio for trial in _corrected(trials)} | {identity_of({}): 1}
     failed = {identity_of(trial.choices) for trial in trials if trial.error and trial.choices}
     return {each: ratios[each] for each in sorted(ratios, key=ratios.__getitem__) if each not in failed}
 

@@ -19,7 +19,7 @@ class Variety(NamedTuple):
 
 
 # A logarithm needs a positive number, and an index must be in range. The first that suits the graph is used.
-VARIETIES = Variety(True, 100), Variety(False, 100), Variety(True, 2), Variety(False, 2)
+VARIETIES = [Variety(is_signed, integers) for integers in (100, 2, 1) for is_signed in (True, False)]
 
 
 def sample(shape: tuple[int, ...], dtype: DataType, variety: Variety, seed: int) -> np.ndarray:
