@@ -96,20 +96,21 @@ def test_a_gain_that_the_finals_do_not_confirm_is_dropped():
     assert any(trial.is_final for trial in history(doubled()))
 
 
-def test_the_search_follows_the_timings_and_repeats_nothing():
-    args = DEFINITIONS["gemm"](96, 96, 96)
+def test_the_search_climbs_beyond_the_models_list_and_repeats_nothing():
+    args, name = DEFINITIONS["gemm"](96, 96, 96), "stage 2: tiling of 96x96x96"
 
-    def seconds(answers):  # Tasks of one register tile, and no packing, whatever the model thinks.
-        setting = next((each for name, each in answers.items() if name.endswith("96x96x96")), None)
-        return 2 if setting is None else 0.5 + 0.02 * float(np.log2(setting[4:6]).sum() + sum(setting[-2:]))
+    def seconds(answers):  # Least for a register tile of 3 x 48, with both operands packed.
+        if name not in answers:
+            return 2
+        distance = np.abs(np.log2(np.divide(answers[name][1:3], (3, 48)))).sum()
+        return 0.4 + 0.1 * float(distance + 2 - sum(answers[name][-2:]))
 
     tuned(args, executor := Pretending(lambda job: seconds(job.answers), DEVICE), trials=40)
     found = [trial for trial in history(args, executor=executor) if not trial.is_final]
     assert len({frozenset(trial.choices.items()) for trial in found}) == len(found) == 40
     scheduler.plan(args[-1:], DEVICE[1], {}, choices := Choices())
-    name = "stage 2: tiling of 96x96x96"
-    listed = [seconds({name: setting}) for _, setting in choices.decisions[name].space.ranked()[:40]]
-    assert np.median([trial.ratio for trial in found]) < np.median(listed)
+    listed = [seconds({name: setting}) for _, setting in choices.decisions[name].space.ranked()]
+    assert min(trial.ratio for trial in found) == 0.4 < min(listed)
 
 
 def test_ctrl_c_gives_the_best_so_far_and_the_next_call_resumes():
