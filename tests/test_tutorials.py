@@ -39,6 +39,33 @@ def test_the_cuda_gemm_compiles_to_wide_loads():
     assert "ld.shared.v4" in module.imported_modules[0].get_source("ptx")
 
 
+@pytest.mark.parametrize(("arch", "instruction"), [("sm_90a", "wgmma.mma_async"), ("sm_80", "mma.sync")])
+def test_the_tensor_core_gemm_uses_tensor_cores(arch, instruction):
+    module = ts.build(*tutorial("tensor_core_gemm")["gemm"](256, 256, 256, stages=3), f"cuda -arch={arch}")
+    assert instruction in module.imported_modules[0].get_source()
+
+
+@pytest.mark.gpu
+@ts.testing.requires_cuda
+@pytest.mark.parametrize("shape", [(256, 256, 128), (300, 203, 45)])
+def test_the_tensor_core_gemm(shape):
+    gemm = tutorial("tensor_core_gemm")["gemm"]
+    ts.testing.check(*gemm(*shape, tile=(128, 128, 32), stages=3, band=2), "cuda")
+
+
+@pytest.mark.parametrize("target", ["llvm", "cuda -arch=sm_90a"])
+def test_the_definition_of_attention_is_rolled(target):
+    args = tutorial("attention")["definition"](4, 251, 64, "float32" if target == "llvm" else "float16")
+    text = ts.autoschedule(args, target).as_python()
+    assert "s.roll(" in text and text.count("gemm_block") == 2
+
+
+@pytest.mark.gpu
+@ts.testing.requires_cuda
+def test_attention_on_tensor_cores():
+    tutorial("attention")["compare"]("cuda", "float16", 200, 2e-3)
+
+
 def test_the_example_of_the_readme():
     (example,), names = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S), {}
     exec(example, names)
