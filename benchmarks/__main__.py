@@ -13,7 +13,7 @@ import torch
 import tensorsched as ts
 from benchmarks.workloads import SIZES
 
-SUITES = ("by_hand", "latency", "automatic", "tensor_cores", "tiles", "tensors")
+SUITES = ("by_hand", "latency", "automatic", "tensor_cores", "tiles", "tensors", "operators")
 ON_REQUEST = ("tuned",)  # These take long.
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 import tensorsched as ts
-from benchmarks import definitions, peers, product_definitions, product_kernels
+from benchmarks import definitions, peers, product_definitions, product_kernels, wmma
 from benchmarks.tiles import under_triton
 from benchmarks.timing import print_heading, print_row, require_close, seconds_of, shown
 
@@ -155,6 +155,14 @@ def _scheduled(case, options):
     return seconds.pop("ours"), *min((time, name) for name, time in seconds.items())
 
 
+def _by_wmma():
+    s, args = wmma.matmul(*_CUBE)
+    f, (a, b, out) = ts.build(s, args, "cuda"), (random_array(each, "cuda") for each in args)
+    f(a, b, out)
+    require_close(out.half(), a @ b, "wmma")
+    return *seconds_of({"ours": lambda: f(a, b, out), "cuBLAS": lambda: a @ b}, "cuda").values(), "cuBLAS"
+
+
 def _tiled(name, arrays, tiles):
     """`arrays` has the result third or fourth, and may end with options."""
     calls, first, out = {}, [], [each for each in arrays if torch.is_tensor(each)][-1]
@@ -172,7 +180,8 @@ def _tiled(name, arrays, tiles):
     ), "Triton"
 
 
-def _tile_cases():
+def _handmade_cases():
+    yield "wmma", _CUBE, _by_wmma
     random = functools.partial(torch.randn, device="cuda", dtype=torch.float16)
     for side in (4096, 8192, 1024, 5000):
         yield "tile_matmul", (side,) * 3, lambda n=side: _tiled("matmul", [*random(3, n, n)], _MATMUL_TILES)
@@ -193,7 +202,7 @@ def run(options):
     ]
     ratios = defaultdict(list)
     print_heading("Products and attention", "Workload", "Size", "tensorsched", "Fastest peer", "Ratio")
-    for group, size, measure in [*cases, *(_tile_cases() if options.device == "cuda" else ())]:
+    for group, size, measure in [*cases, *(_handmade_cases() if options.device == "cuda" else ())]:
         if not options.only or group in options.only:
             ours, theirs, peer = measure()
             ratios[group].append(theirs / ours)

@@ -15,6 +15,7 @@ def main(arguments=None):
     parser.add_argument("--target", default="llvm", help="llvm, c, opencl or cuda")
     parser.add_argument("--automatic", action="store_true", help="schedule with autoschedule")
     parser.add_argument("--kernels", action="store_true", help="compare @jit kernels with the interpreter")
+    parser.add_argument("--products", action="store_true", help="autoschedule products and attention")
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")

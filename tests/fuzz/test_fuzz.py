@@ -14,6 +14,7 @@ from .__main__ import main
 from .cases import FAILED, RIGHT, Case
 from .dice import Dice
 from .kernels import KernelCase
+from .products import ProductCase
 
 
 @pytest.mark.parametrize("is_automatic", [False, True])
@@ -46,6 +47,15 @@ def test_kernels_agree_with_the_interpreter(kind, count):
         pytest.skip(f"There is no {kind} device.")
     for seed in range(count):
         verdict = KernelCase(Dice(random.Random(seed).randrange), kind).run()
+        assert verdict.outcome == RIGHT, verdict.report
+
+
+@pytest.mark.parametrize("kind,count", [("llvm", 10), ("cuda", 15)])
+def test_products_are_right_in_any_tiling(kind, count):
+    if not ts.testing.device_enabled(kind):
+        pytest.skip(f"There is no {kind} device.")
+    for seed in range(count):
+        verdict = ProductCase(Dice(random.Random(seed).randrange), kind).run()
         assert verdict.outcome == RIGHT, verdict.report
 
 

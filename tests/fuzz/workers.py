@@ -13,10 +13,13 @@ from multiprocessing.connection import wait
 from .cases import FAILED, Case, Verdict
 from .dice import Dice
 from .kernels import KernelCase
+from .products import ProductCase
 
 
 def numbered_case(options, number):
     dice = Dice(random.Random(f"{options.seed} {number}").randrange)
+    if options.products:
+        return ProductCase(dice, options.target)
     return (
         KernelCase(dice, options.target) if options.kernels else Case(dice, options.target, options.automatic)
     )

@@ -85,6 +85,7 @@ int cuFuncGetAttribute(int *value, int which, Kernel *kernel) {
 int cuFuncSetAttribute(Kernel *kernel, int which, int value) {
     kernel->dynamic_bytes = value; return which != 8;
 }
+int cuMemcpyDtoDAsync_v2(void *to, void *from, size_t size, long stream) { memcpy(to, from, size); return 0; }
 int cuTensorMapEncodeTiled(void) { return 801; }
 int cuLaunchKernel(Kernel *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, long stream, void **values, void **extra) {

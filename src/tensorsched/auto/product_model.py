@@ -169,4 +169,5 @@ def _attention_tilings(product: Product, hardware: Cpu | Gpu) -> Iterator[Produc
 def ranked(product: Product, hardware: Cpu | Gpu) -> list[ProductTiling]:
     if product.scores or isinstance(hardware, Cpu):
         return list(_attention_tilings(product, hardware))
-    return sorted(_gemm_tilings(product, hardware), key=lambda tiling: _cycles(product, tiling, hardware))
+    costs = {tiling: _cycles(product, tiling, hardware) for tiling in _gemm_tilings(product, hardware)}
+    return sorted((tiling for tiling, cost in costs.items() if cost < math.inf), key=costs.__getitem__)

@@ -43,7 +43,7 @@ class Driver:
     def services(self) -> dict[str, int]:
         """The fields of a `Site` that hold native functions."""
         imports = {name: native.address_in(self._library, name) for name in launch.DRIVER_FUNCTIONS}
-        functions = (launch.launch, launch.allocate_memory, launch.release_memory)
+        functions = (launch.launch, launch.allocate_memory, launch.release_memory, launch.realign)
         addresses = native.load(*functions, imports=imports)
         return {function.__name__: address for function, address in zip(functions, addresses, strict=True)}
 

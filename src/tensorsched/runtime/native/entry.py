@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorsched.abi import CUDA
 from tensorsched.runtime.native.describe import read_array, read_scalar
 from tensorsched.runtime.native.foreign import Box, Object
 from tensorsched.runtime.native.records import (
@@ -31,6 +32,7 @@ def enter(caller: Box, arguments: Words, count: int) -> int:
     call.plan = plan
     call.device_id = -1
     call.stream = 0
+    call.is_misaligned = False
     call.views = View.allocate(count)
     call.borrowed = Words.allocate(count)
     call.borrowed_count = 0
@@ -111,7 +113,9 @@ def check_array(call: Call, parameter: Parameter, view: View) -> int:
     if not view.data:
         return Refusal.NO_DATA
     if view.data & parameter.alignment - 1:
-        return Refusal.ALIGNMENT
+        if call.plan.device_type != CUDA or is_pointer or parameter.strides:
+            return Refusal.ALIGNMENT
+        call.is_misaligned = True
     return 0 if is_pointer else check_strides(call, parameter, view)
 
 
@@ -196,6 +200,8 @@ def run(call: Call) -> int:
     for position in range(plan.parameter_count):
         view = call.views.at(position)
         size += view.end - view.begin
+    if call.is_misaligned:
+        invoke(site.realign, call, False)
     if size <= plan.quick_bytes:
         invoke(plan.entry, call, call.slots)
     else:
@@ -205,6 +211,8 @@ def run(call: Call) -> int:
         if plan.steady and not call.status and nanoseconds() - start < _QUICK_NANOSECONDS:
             plan.quick_bytes = size
         c.PyEval_RestoreThread(thread)
+    if call.is_misaligned:
+        invoke(site.realign, call, True)
     if call.status:
         return c.PyObject_CallMethod(call.caller, "fail", "n", call)
     c.Py_IncRef(_NONE)

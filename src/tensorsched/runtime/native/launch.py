@@ -8,7 +8,7 @@ from tensorsched.runtime.native.words import Record, Words, c, int32, narrow_flo
 
 DRIVER_FUNCTIONS = (
     *("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel"),
-    *("cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuTensorMapEncodeTiled"),
+    *("cuMemAllocFromPoolAsync", "cuMemFreeAsync", "cuMemcpyDtoDAsync_v2", "cuTensorMapEncodeTiled"),
 )
 _MAP_WORDS, _MAP_ALIGNMENT = 16, 64
 _PROMOTE_128_BYTES = 2  # What a miss in the L2 cache fetches.
@@ -118,4 +118,24 @@ def allocate_memory(call: Call, size: int) -> int:
 def release_memory(call: Call, address: int) -> None:
     previous = switch_to(CudaSite(call.site).context)
     c.cuMemFreeAsync(address, call.stream)
+    switch_to(previous)
+
+
+def realign(call: Call, is_done: int) -> None:
+    """Put aligned copies in the place of arrays that start too far into a word, and afterwards undo that."""
+    previous = switch_to(CudaSite(call.site).context)
+    for position in range(call.plan.parameter_count):
+        parameter = call.plan.parameters.at(position)
+        view = call.views.at(position)
+        size = view.end - view.begin
+        if size and view.data & parameter.alignment - 1:
+            if not is_done:
+                call.slots[position] = allocate_memory(call, size)
+            copy = call.slots[position]
+            if copy and not is_done:
+                c.cuMemcpyDtoDAsync_v2(copy, view.data, size, call.stream)
+            if copy and is_done:
+                if parameter.written:
+                    c.cuMemcpyDtoDAsync_v2(view.data, copy, size, call.stream)
+                release_memory(call, copy)
     switch_to(previous)

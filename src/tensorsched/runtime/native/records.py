@@ -80,6 +80,7 @@ class Site(Record):
     launch: int
     allocate_memory: int  # (call, bytes) -> address
     release_memory: int  # (call, address)
+    realign: int  # (call, is_done), on CUDA
 
 
 class Plan(Record):
@@ -137,6 +138,7 @@ class Call(Record):
     views: View
     borrowed: Words  # Python objects to let go of after the call.
     borrowed_count: int
+    is_misaligned: int  # Whether kernels must work on a copy of some array.
 
 
 def fail(call: Call, failure: int, subject: int, value: int) -> int:
