@@ -73,6 +73,12 @@ def test_the_example_of_the_readme():
     assert (c == (a[:, :, None] + a).min(axis=1)).all()
 
 
+def test_the_examples_of_the_tensor_core_page(capsys):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensor_cores.md").read_text(), re.S)
+    exec("\n".join(examples), {})
+    assert "gemm_block" in capsys.readouterr().out
+
+
 def test_the_examples_of_the_kernel_reference(tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.S)
     (path := tmp_path / "examples.py").write_text("\n".join(examples))  # A kernel's source must be in a file.

@@ -42,6 +42,7 @@ def gemm(rows, columns, depth, tile=(128, 256, 64), warps=8, stages=4, band=8):
     s[C].tensorize(C.op.axis[0], te.gemm_block(warps=warps))
 
     # Shared memory holds the operands of several steps, which other warps load while these ones multiply.
+    # These tiles suit Hopper. A GPU with less shared memory holds fewer steps.
     s[C].pipeline(step, stages)
 
     # The tile's part of the bias is loaded ahead too.
@@ -51,13 +52,10 @@ def gemm(rows, columns, depth, tile=(128, 256, 64), warps=8, stages=4, band=8):
 
 
 def main(size=4096):
-    # The default tiles need 192 KiB of shared memory, which Hopper has. Other GPUs get smaller ones.
-    device = ts.cuda()
-    is_roomy = not device.exist or device.compute_version == "9.0"
-    options = {} if is_roomy else {"tile": (128, 128, 32), "stages": 3}
-    f = ts.build(*gemm(size, size, size, **options), "cuda")
+    f = ts.build(*gemm(size, size, size), "cuda")
     print(f.imported_modules[0].get_source())
 
+    device = ts.cuda()
     if not device.exist:
         print("That is the kernel. To run it, install the cuda12 or cuda13 extra on a machine with a GPU.")
         return
