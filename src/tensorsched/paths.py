@@ -91,13 +91,14 @@ BORROWED = {
 
 _WRITE_OPERATORS = "Write the operators with te or topi, and call them from NumPy, CuPy or PyTorch."
 _SCHEDULE = "Schedule with te.create_schedule, or take a default from topi.generic.schedule_injective."
+_TUNE = "Search for a schedule with tensorsched.tune(args, target), or take one by rule from autoschedule."
 _WRITE_LOOPS = "Write the loops with tir.ir_builder, inside te.extern to use them in a tensor graph."
 _RUN_THERE = "Run on the machine itself, or copy over the file that Module.export_library writes."
 # What to do instead.
 NOT_OFFERED = {
     **dict.fromkeys(("relay", "relax", "contrib.graph_executor", "contrib.graph_runtime"), _WRITE_OPERATORS),
-    **dict.fromkeys(("autotvm", "auto_scheduler", "meta_schedule", "dlight"), _SCHEDULE),
-    **dict.fromkeys(("tir.Schedule", "tir.schedule"), _SCHEDULE),
+    **dict.fromkeys(("autotvm", "auto_scheduler", "meta_schedule"), _TUNE),
+    **dict.fromkeys(("dlight", "tir.Schedule", "tir.schedule"), _SCHEDULE),
     **dict.fromkeys(("script", "te.hybrid", "hybrid"), _WRITE_LOOPS),
     **dict.fromkeys(("rpc", "micro"), _RUN_THERE),
     "te.create_prim_func": "Take the function of a schedule: lower(te.create_schedule(T.op), args)['main'].",
