@@ -213,3 +213,25 @@ def test_two_nested_loops_bound_to_one_thread_axis(target):
     with refusal_allowed():
         s[B].bind(B.op.axis[1], tx)
         check(run(s, [A, B], [a], target), a.T * 2)
+
+
+@pytest.mark.parametrize("target", ["llvm", *GPUS])
+def test_virtual_threads_of_an_empty_axis_write_nothing(target):
+    n = te.size_var("n")
+    A = te.placeholder((n, 3), "int32", "A")
+    B = te.compute((0, 3), lambda i, j: A[i, j] + 1, "B")
+    total = te.compute((3,), lambda j: te.sum(B[k := te.reduce_axis((0, 0)), j], k), "total")
+    s = schedule(total)
+    s[B].bind(B.op.axis[0], te.thread_axis("vthread"))
+    if target != "llvm":
+        s[B].bind(B.op.axis[1], te.thread_axis("threadIdx.x"))
+        s[total].bind(total.op.axis[0], te.thread_axis("threadIdx.x"))
+    tvm.testing.check(s, [A, B, total], target, sizes={"n": 0})
+
+
+@pytest.mark.parametrize("size", [0, 1, 5])
+def test_a_reduction_may_start_past_its_end(size):
+    n = te.size_var("n")
+    A, k = te.placeholder((n,), "int32", "A"), te.reduce_axis((1, n), "k")
+    B = te.compute((2,), lambda i: te.sum(A[k] - A[k - 1] + i, k), "B")
+    tvm.testing.check(schedule(B), [A, B], "llvm", sizes={"n": size})

@@ -264,7 +264,7 @@ class Writer:
             else f"tl.trans({self.load(right[::-1], dtype)})"
         )
         start = f"tl.broadcast_to({self.like(shape, total)}, {shape})"
-        product = f"tl.dot({self.tamed(a, dtype)}, {b}, input_precision='ieee'"
+        product = f"tl.dot({self.tamed(a, dtype)}, {b}, input_precision={dice.pick(['tf32', 'ieee'])!r}"
         self.define(
             self.tamed(
                 dice.pick([f"{product})", f"{product}, acc={start})", f"{start} + {product})"]), total
@@ -287,9 +287,7 @@ class Writer:
         self.say(f"for k in range(0, {self.scalar()} % 4 * {depth}, {depth}):")
         loaded = f"tl.load({a}, mask={index((rows, depth), 1)} < n - k, other=0.0), tl.load({b})"
         self.say(
-            f"    {total} "
-            + self.dice.pick(["+= tl.dot({}", "= tl.dot({}, {}"]).format(loaded, total)
-            + ", input_precision='ieee')"
+            f"    {total} " + self.dice.pick(["+= tl.dot({}", "= tl.dot({}, {}"]).format(loaded, total) + ")"
         )
         self.say(f"    {a} += {depth}")
         self.say(f"    {b} += stride")

@@ -81,6 +81,11 @@ def run(request):
 
 
 @pytest.fixture
+def whole_float32(monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+
+
+@pytest.fixture
 def normal():
     generator = np.random.default_rng(0)
     return lambda *shape, dtype="float32": generator.standard_normal(shape).astype(dtype)

@@ -12,6 +12,7 @@ import tensorsched.language as tl
 
 HEADS, LENGTH, WIDTH, SCALE = 2, 40, 16, 0.3
 LOG2_E = tl.constexpr(math.log2(math.e))
+pytestmark = pytest.mark.usefixtures("whole_float32")
 
 
 def reference(q, k, v, causal=True):
@@ -166,11 +167,13 @@ def backward(Q, K, V, Out, DO, Lse, DQ, DK, DV, scale, n, D: tl.constexpr, B: tl
     tl.store(DV + own, dv, is_own)
 
 
-def test_backward(run, normal):
+@pytest.mark.parametrize("precision,tolerance", [("ieee", 2e-5), ("tf32", 2e-2)])
+def test_backward(run, normal, monkeypatch, precision, tolerance):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", precision)
     q, k, v, do = (normal(HEADS, LENGTH, WIDTH) for _ in range(4))
     out, p, lse = reference(q, k, v)
     dq, dk, dv = (np.zeros_like(q) for _ in range(3))
     saved = out.astype("float32"), do, lse.astype("float32")
     run(backward, (3, HEADS), q, k, v, *saved, dq, dk, dv, SCALE, LENGTH, WIDTH, 16)
     ds = p * (do @ v.swapaxes(1, 2) - (do * out).sum(-1, keepdims=True)) * SCALE
-    assert_allclose([dq, dk, dv], [ds @ k, ds.swapaxes(1, 2) @ q, p.swapaxes(1, 2) @ do], atol=2e-5)
+    assert_allclose([dq, dk, dv], [ds @ k, ds.swapaxes(1, 2) @ q, p.swapaxes(1, 2) @ do], atol=tolerance)

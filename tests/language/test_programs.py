@@ -219,6 +219,7 @@ def experts(X, W, Out, Order, Expert, Padded, Gates, count, TOP: tl.constexpr, B
     tl.store(out, y * tl.load(Gates + tokens, is_real, 0)[:, None], is_real[:, None])
 
 
+@pytest.mark.usefixtures("whole_float32")
 def test_mixture_of_experts(run, normal):
     x, w, out, gates, chosen = (
         normal(15, 16),

@@ -156,7 +156,10 @@ def test_attention_is_rolled_and_right(kind, target):
 
 @pytest.mark.parametrize("target,instructions", [(HOPPER, WGMMA), (AMPERE, MMA)])
 def test_tile_kernels_take_the_same_path(target, instructions):
-    x, options = np.dtype("float16"), {"grid": (1,), "target": target, "num_warps": 8, "num_stages": 2}
+    x, options = (
+        np.zeros(512 * 512, "float16"),
+        {"grid": (1,), "target": target, "num_warps": 8, "num_stages": 2},
+    )
     product = matmul_kernel.warmup(x, x, x, 512, 512, 512, 512, 1, 512, 1, 128, 128, 64, **options)
     attention = attention_kernel.warmup(x, x, x, x, 512, 0.2, 128, 64, 64, True, **options)
     for kernel in (product, attention):

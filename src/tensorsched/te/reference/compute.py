@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorsched.te.contraction import factors_of
 from tensorsched.te.laws import operator_of
 from tensorsched.te.operation import ComputeOp
 from tensorsched.te.reference.elements import OPERATORS, Array
@@ -120,7 +121,9 @@ class _Block:
             state = [Value(rounded, slack)]
         if regrouping is not None:
             inherited = 0 if state[0].slack is None else state[0].slack
-            return [Value(state[0].data, regrouping.total(state[0].data, dtype) + inherited)]
+            factors = factors_of(reduction.source[0])
+            is_rough = factors is not None and factors.a.dtype.bits == 8
+            return [Value(state[0].data, regrouping.total(state[0].data, dtype, is_rough) + inherited)]
         return state
 
     def _fold(

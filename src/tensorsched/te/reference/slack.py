@@ -16,6 +16,7 @@ from tensorsched.tir.dtype import FLOAT_FORMATS, DataType
 from tensorsched.tir.expr import Add, Cast, Div, Mul, PrimExpr, Sub
 
 _MATHS_ULPS = 8  # OpenCL allows more for a few functions, but devices do better.
+_FLOAT8_SUM_ERROR = 2.0**-12
 
 
 def _ulp(x: Array, dtype: DataType) -> Array:
@@ -88,13 +89,15 @@ class SumSlack:
         self.squares = self.squares + (terms * terms).sum(axis=0)
         self.count = self.count + np.count_nonzero(terms, axis=0)
 
-    def total(self, result: Array, dtype: DataType) -> Array:
+    def total(self, result: Array, dtype: DataType, is_rough: bool) -> Array:
+        """Tensor cores may add up a sum that `is_rough` with fewer bits than its dtype has."""
         # The worst case, an ulp of the magnitude for each term, would hide a dropped term. Rounding errors
         # add up like a random walk, and so do terms of mixed sign; both limits are some six deviations out.
         exact = self.exact.astype("float64")
         largest_partial = np.minimum(self.magnitude, np.abs(exact) + 6 * np.sqrt(self.squares))
         drift = distance(result, exact)  # Large where errors do not cancel, as in adding a constant.
-        return np.sqrt(self.count) * _ulp(largest_partial, dtype) + 2 * drift
+        rough = largest_partial * _FLOAT8_SUM_ERROR if is_rough else 0
+        return np.sqrt(self.count) * _ulp(largest_partial, dtype) + 2 * drift + rough
 
 
 def opaque_slack(inputs: Sequence[tuple[Array, Array | None]], output: Array) -> Array | None:

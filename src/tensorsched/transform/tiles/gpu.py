@@ -115,9 +115,9 @@ class Lowering:
         is_once = has_effect(block) or any(map(atomic_place, statements(block)))
         return guarded(at.is_owner if is_once else TRUE, at.loop(1, body))
 
-    def fold(self, block: Any) -> Stmt:
+    def fold(self, block: Any, is_placed: bool = True) -> Stmt:
         def each(values: Sequence[PrimExpr]) -> Any:
-            return lambda at: [self.value(value, block, at) for value in values]
+            return lambda at: [self.value(value, block, at) if is_placed else value for value in values]
 
         folding = Folding(block, self.thread, self.plan.layouts[block], self.has_shuffles)
         return folding.lowered(
@@ -152,7 +152,7 @@ class Lowering:
 
     def shared_bytes(self, body: Stmt) -> int:
         """At least as many as the lowered `body` will allocate."""
-        folds = [self.fold(step) for step in steps(body) if isinstance(step, Fold)]
+        folds = [self.fold(step, is_placed=False) for step in steps(body) if isinstance(step, Fold)]
         arrays: list[Any] = [stmt for fold in folds for stmt in statements(fold) if type(stmt) is Allocate]
         sizes = [each.constant_bytes for each in arrays if each.buffer_var.scope == "shared"]
         sizes += [int(_elements(shared)) * shared.dtype.bytes for shared in self.plan.shared.values()]  # type: ignore[call-overload]
