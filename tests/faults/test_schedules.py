@@ -215,7 +215,7 @@ def test_two_nested_loops_bound_to_one_thread_axis(target):
         check(run(s, [A, B], [a], target), a.T * 2)
 
 
-@pytest.mark.parametrize("target", ["llvm", *GPUS])
+@tvm.testing.parametrize_targets("llvm", "opencl", "cuda")
 def test_virtual_threads_of_an_empty_axis_write_nothing(target):
     n = te.size_var("n")
     A = te.placeholder((n, 3), "int32", "A")

@@ -46,7 +46,8 @@ class _Text:
 
     def compute(self, name, extents, body):
         self.lines.append(
-            f"{name} = te.compute(({', '.join(extents.values())},), lambda {', '.join(extents)}: {body}, {name!r})"
+            f"{name} = te.compute(({', '.join(extents.values())},), "
+            f"lambda {', '.join(extents)}: {body}, {name!r})"
         )
         return f"{name}[{', '.join(extents)}]"
 
@@ -64,7 +65,8 @@ class _Text:
         if kind == "plain":
             return read
         if kind == "shifted":
-            body = f"te.if_then_else({last} >= 8, {read.replace(last, f'{last} - 8')}, te.const({dice.pick([0, 1])}, 'float16'))"
+            shifted = read.replace(last, f"{last} - 8")
+            body = f"te.if_then_else({last} >= 8, {shifted}, te.const({dice.pick([0, 1])}, 'float16'))"
         else:
             along = dice.pick(extents)
             body = (
@@ -117,7 +119,8 @@ def _convolution(text):
     y, x = (f"{at} * {stride} + {step} - {margin}" for at, step in (("y", "r"), ("x", "t")))
     image = text.tensor("X", "float16", {"n": batch, y: str(side), x: str(side), "c": "C"})
     weight = text.tensor("W", "float16", {"r": str(window), "t": str(window), "c": "C", "f": "F"})
-    image = f"te.if_then_else(te.all({y} >= 0, {y} < {side}, {x} >= 0, {x} < {side}), {image}, te.const(0, 'float16'))"
+    inside = f"te.all({y} >= 0, {y} < {side}, {x} >= 0, {x} < {side})"
+    image = f"te.if_then_else({inside}, {image}, te.const(0, 'float16'))"
     count = str((side + 2 * margin - window) // stride + 1)
     extents = {"n": batch, "y": count, "x": count, "f": "F"}
     text.finish(

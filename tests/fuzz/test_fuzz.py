@@ -96,9 +96,8 @@ def test_a_long_run_counts_its_cases(importable, capsys):
 
 
 def test_a_long_run_outlives_a_worker_that_dies(importable):
-    options = SimpleNamespace(
-        target="llvm", automatic=False, kernels=False, seed=0, first=0, cases=3, jobs=1, timeout=60
-    )
+    options = SimpleNamespace(target="llvm", seed=0, first=0, cases=3, jobs=1, timeout=60)
+    options.automatic = options.kernels = options.products = False
     verdicts = workers.verdicts(options)
     before = set(multiprocessing.active_children())
     next(verdicts)

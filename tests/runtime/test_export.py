@@ -117,7 +117,7 @@ def test_what_cannot_be_exported(make, tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        (lambda data: data.replace(b'"format": 1', b'"format": 2'), "has format 2, but this release"),
+        (lambda data: data.replace(b'"format": 2', b'"format": 9'), "has format 9, but this release"),
         (lambda data: data.replace(b'"slots"', b'"slits"'), "is damaged"),
         (lambda data: data.replace(b'"slots": 2', b'"slots": 1'), "is damaged"),
         (lambda data: data.replace(b'"triple": "', b'"triple": "m'), "is for m"),

@@ -113,7 +113,7 @@ def test_arrays_may_start_at_any_element():
 
 
 def by_hand(dtype, target, **options):
-    *inputs, out = args = products.matmul(200, 136, 168, dtype)
+    *_, out = args = products.matmul(200, 136, 168, dtype)
     s = te.create_schedule(out.op)
     total = s.cache_write(out, "local") if out.op.reduce_axis else out.op.input_tensors[0]
     top, left, *_ = s[out].tile(*s[out].op.axis, 64, 64)

@@ -50,7 +50,7 @@ def is_elementwise(stage: Stage) -> bool:
 
 
 def expanded(schedule: Any, value: PrimExpr, is_wanted: Callable[[Stage], Any]) -> PrimExpr:
-    """`value` with the bodies of the elementwise stages that `is_wanted` picks in the place of their loads."""
+    """`value` with the bodies of the elementwise stages that `is_wanted` picks in place of their loads."""
     done: dict[int, tuple[PrimExpr, PrimExpr]] = {}
 
     def visit(root: PrimExpr) -> Task[PrimExpr]:

@@ -1,4 +1,4 @@
-"""A stage's inner loops as the axes of a tile, and the tiles that stand for the stages attached in a block."""
+"""A stage's inner loops as the axes of a tile, and the tiles that stand for stages attached in a block."""
 
 from __future__ import annotations
 
