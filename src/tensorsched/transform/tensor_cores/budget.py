@@ -17,6 +17,7 @@ _REGISTERS, _GROUP, _MOST_BLOCKS = 2**16, 128, 4
 _RESERVED_BYTES = 1024  # Of shared memory, for each block.
 _BESIDE_INSTRUCTION = 32  # The assembler refuses one that the registers at the start could not hold.
 _SPARE, _MOST = 40, 240  # Registers of a consumer: besides its tiles, and in all.
+_AMPLE = 96  # More registers than its estimate, that a consumer is not likely to need.
 _FOR_ENGINE, _FOR_THREADS = 40, 88  # Registers of a producer, by how it loads.
 
 
@@ -71,4 +72,8 @@ class Budget:
         start, most = self._registers(blocks)
         if most == start:
             return NOTHING, NOTHING
-        return instructions.set_registers(self.kept, False), instructions.set_registers(most, True)
+        # Loads by the engine have loads by threads to fall back on, which can use what consumers will not.
+        idle = max(most - max(self.needed[0] + _AMPLE, start), 0) // 8 * 8
+        kept = max(min(self.kept + idle * self.consumers // self.producers, _FOR_THREADS, start), self.kept)
+        most -= idle * (kept > self.kept)
+        return instructions.set_registers(kept, False), instructions.set_registers(most, True)
