@@ -8,6 +8,7 @@ from benchmarks import definitions, wmma
 from benchmarks import product_definitions as products
 from benchmarks.product_kernels import attention_kernel, matmul_kernel
 from tensorsched import TVMError, te
+from tensorsched.auto import product_model
 
 HOPPER, AMPERE = "cuda -arch=sm_90a", "cuda -arch=sm_80"
 WGMMA = ("wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier.try_wait")
@@ -187,3 +188,14 @@ def test_tile_attention_agrees_with_the_definition(kind):
     q, k, v = (x.numpy().astype("float32") for x in inputs)
     powers = np.exp(q @ k.swapaxes(1, 2) / 8) * (np.tri(333) if kind == "causal" else 1)
     np.testing.assert_allclose(out.numpy(), powers / powers.sum(-1, keepdims=True) @ v, atol=3e-3)
+
+
+@ts.testing.requires_cuda
+def test_a_tile_that_spans_taps_reads_nothing_before_the_image(monkeypatch):
+    monkeypatch.setattr(product_model, "ranked", lambda *_: [product_model.ProductTiling(64, 64, 256, 4, 3)])
+    torch, args = pytest.importorskip("torch"), definitions.convolution(64, 56, 128, "float16")
+    arrays = on_device(args)
+    ts.build(ts.autoschedule(args, "cuda"), args, "cuda")(*arrays)
+    x, w, out = (torch.from_dlpack(each).float() for each in arrays)
+    wanted = torch.nn.functional.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), padding=1)
+    torch.testing.assert_close(out.permute(0, 3, 1, 2), wanted, rtol=2e-3, atol=0.05)

@@ -259,7 +259,8 @@ class _Finder:
         if len(axes) > _MOST_AXES or place.row_bytes < WIDEST_LOAD or size << count < LINE:
             return None
         first = BufferLoad(self.element.buffer, [host.facts.expr(self.rest)])
-        needs = [host.is_aligned(first, host.facts)]
+        # The engine can fault if a tensor starts before its array, even where no box reads there.
+        needs = [host.is_aligned(first, host.facts), host.facts.is_nonnegative(self.rest)]
         needs += [_between(host.facts, 1, axis.extent, _MOST_EXTENT) for axis in axes]
         for stride in (axis.stride * size for axis in axes[1:]):
             needs += [

@@ -119,9 +119,10 @@ def await_copies() -> Stmt:
     return ptx("await_copies", "cp.async.wait_all;")
 
 
-def expect_copies(barrier: PrimExpr) -> Stmt:
-    """Keep the barrier's phase open until this thread's copies so far are done."""
-    return ptx("expect_copies", "cp.async.mbarrier.arrive.shared.b64 [$barrier];", barrier=shared(barrier))
+def arrive_after_copies(barrier: PrimExpr) -> Stmt:
+    """The form without `noinc` needs no place in the barrier's count, but compute-sanitizer misreads it."""
+    text = "cp.async.mbarrier.arrive.noinc.shared.b64 [$barrier];"
+    return ptx("arrive_after_copies", text, barrier=shared(barrier))
 
 
 def _in_tensor(tensor: PrimExpr, at: Sequence[PrimExpr]) -> tuple[str, dict[str, PrimExpr]]:

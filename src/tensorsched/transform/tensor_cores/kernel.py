@@ -157,6 +157,7 @@ class Kernel:
         )
         for fetch in [step for step in steps(body) if type(step) is Fetch]:
             fetch.ring.is_shared |= any(self.transfers[load].is_shared for load in fetch.loads)
+            fetch.ring.awaits_copies |= any(self.transfers[load].may_be_async for load in fetch.loads)
         producers = min(self.threads, _MOST_PRODUCERS) if transfers else 0
         working = producers if any(each.needs_threads for each in transfers) else 0
         budget = Budget(self.chip, self.threads, producers, transfers, registers_of(body, consumers))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tensorsched.analysis.banks import SWIZZLE_PATTERN
+from tensorsched.analysis.banks import SWIZZLE_PATTERN, WARP
 from tensorsched.tir.blocks import STAGES, Bind, Block, Map, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, PrimExpr, Select, Var
@@ -35,6 +35,7 @@ class Ring:
         self.slots = 1
         self.is_busy = False  # While `Rings` is between a fetch and the last use of its tiles.
         self.is_shared = False  # Whether the other block of a cluster writes into it too.
+        self.awaits_copies = False  # Whether each producer thread also arrives, once its copies are done.
         self.state = decl_buffer(2, "int32", "ring", scope=UNIFORM)  # The next slot, and its phase.
         self.buffers: list[Buffer] = []
         self.full: Any = None
@@ -147,10 +148,10 @@ class Rings:
             start += 2 * ring.slots
 
     def started(self, producers: int, consumers: int) -> Stmt:
-        """For one thread to run. The counts are of the arrivals that each side of one block makes."""
+        """For one thread to run. The counts are of the warps that work on each side of one block."""
         parts, slot = [], Var("slot")
         for ring in self.rings:
-            full = instructions.start_barrier(ring.full(slot), producers)
+            full = instructions.start_barrier(ring.full(slot), producers * (1 + WARP * ring.awaits_copies))
             empty = instructions.start_barrier(ring.empty(slot), consumers * (PAIR if ring.is_shared else 1))
             parts.append(For(slot, const(0), const(ring.slots), ForKind.UNROLLED, sequence([full, empty])))
         return sequence(parts)

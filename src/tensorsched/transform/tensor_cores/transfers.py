@@ -89,6 +89,10 @@ class Transfer:
         return self.box is None or self.box.condition is not TRUE
 
     @property
+    def may_be_async(self) -> bool:
+        return self.box is None and self.copy is not None
+
+    @property
     def bytes(self) -> int:
         return self.box.size * self.tile.dtype.bytes << len(self.box.order) if self.box else 0
 
@@ -131,7 +135,7 @@ class Transfer:
         is_whole = facts.simplify(all_of(*conditions, *(masks if copy.is_padded else ())))
         return copy._replace(element=first, masks=masks), is_whole
 
-    def by_threads(self, place: Swizzled, barrier: PrimExpr, thread: Var, thread_bits: int) -> Stmt:
+    def by_threads(self, place: Swizzled, thread: Var, thread_bits: int) -> Stmt:
         shape, size = self.load.shape, self.tile.dtype.bytes
         axis, width = axes_of(shape)[self.axis], min(WIDEST_LOAD // size, place.row)
         bits = bits_of(shape)
@@ -152,7 +156,7 @@ class Transfer:
         # Copies must be fenced once they are done. A fallback waits for that, to spare the usual way.
         self.is_async = not self.box
         waited = sequence([instructions.await_copies(), instructions.fence_shared()])
-        quick = sequence([_around(at, start), waited if self.box else instructions.expect_copies(barrier)])
+        quick = sequence([_around(at, start), waited if self.box else NOTHING])
         if is_whole is TRUE:
             return quick
         # A warp agrees on one way, so that in the slow one its lanes can take neighbouring elements.
@@ -176,7 +180,7 @@ def fill_slot(
         return sequence([instructions.expect(barrier, sum(each.bytes for each in transfers), True), *moves])
     parts = []
     for each, place in zip(transfers, places, strict=True):
-        part = each.by_threads(place, barrier, thread, log2(threads)) if each.needs_threads else NOTHING
+        part = each.by_threads(place, thread, log2(threads)) if each.needs_threads else NOTHING
         if each.box:
             moves = [
                 instructions.expect(barrier, each.bytes, False),
@@ -188,4 +192,5 @@ def fill_slot(
             part = IfThenElse(each.box.condition, led, part)
         parts.append(part)
     commit = instructions.arrive(barrier, (thread % WARP).equal(0))
-    return sequence([*parts, instructions.join_warp(), commit])
+    copied = instructions.arrive_after_copies(barrier) if fetch.ring.awaits_copies else NOTHING
+    return sequence([*parts, copied, instructions.join_warp(), commit])
