@@ -235,3 +235,14 @@ def test_a_reduction_may_start_past_its_end(size):
     A, k = te.placeholder((n,), "int32", "A"), te.reduce_axis((1, n), "k")
     B = te.compute((2,), lambda i: te.sum(A[k] - A[k - 1] + i, k), "B")
     tvm.testing.check(schedule(B), [A, B], "llvm", sizes={"n": size})
+
+
+@pytest.mark.parametrize("shape", [(te.size_var("n"), te.size_var("m")), (4, 6)])
+def test_two_loops_of_different_extents_cannot_share_a_block_tag(shape):
+    A = te.placeholder(shape, "int32", "A")
+    B = te.compute(A.shape, lambda i, j: A[i, j] + 1, "B")
+    s = schedule(B)
+    for axis in B.op.axis:
+        s[B].bind(axis, te.thread_axis("blockIdx.x"))
+    with pytest.raises(tvm.TVMError, match="only their diagonal would run"):
+        tvm.lower(s, [A, B])

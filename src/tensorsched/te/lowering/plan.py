@@ -71,7 +71,9 @@ class Plan:
             problem = (
                 "its extent is read from a tensor. Split it by a constant factor and bind the inner loop"
             )
-        elif len(twins) > 1 and (launch.extent == wanted.extent or thread is launch.thread):
+        elif len(twins) > 1 and (
+            launch.extent == wanted.extent or thread is launch.thread or tag in BLOCK_TAGS
+        ):
             problem = (
                 f"{twins[0].axis} is bound to it too, and only their diagonal would run. Use another tag"
             )

@@ -157,6 +157,8 @@ class Kernel:
         )
         for fetch in [step for step in steps(body) if type(step) is Fetch]:
             fetch.ring.is_shared |= any(self.transfers[load].is_shared for load in fetch.loads)
+            # compute-sanitizer does not see that one lane's arrival stands for its warp's loads.
+            fetch.ring.lanes = 1 if self.chip.is_hopper else WARP
             fetch.ring.awaits_copies |= any(self.transfers[load].may_be_async for load in fetch.loads)
         producers = min(self.threads, _MOST_PRODUCERS) if transfers else 0
         working = producers if any(each.needs_threads for each in transfers) else 0

@@ -35,6 +35,7 @@ class Ring:
         self.slots = 1
         self.is_busy = False  # While `Rings` is between a fetch and the last use of its tiles.
         self.is_shared = False  # Whether the other block of a cluster writes into it too.
+        self.lanes = 1  # How many of a consumer warp arrive, for each block that writes into it.
         self.awaits_copies = False  # Whether each producer thread also arrives, once its copies are done.
         self.state = decl_buffer(2, "int32", "ring", scope=UNIFORM)  # The next slot, and its phase.
         self.buffers: list[Buffer] = []
@@ -55,7 +56,7 @@ class Ring:
 
     def release(self, slot: PrimExpr, lane: PrimExpr, condition: PrimExpr = TRUE) -> Stmt:
         """Each warp tells each block that writes into the slot."""
-        is_telling = all_of(condition, lane < (PAIR if self.is_shared else 1))
+        is_telling = all_of(condition, lane < (PAIR if self.is_shared else self.lanes))
         arrival = instructions.arrive(self.empty(slot), is_telling, lane if self.is_shared else None)
         return sequence([instructions.join_warp(), arrival])
 
@@ -152,7 +153,9 @@ class Rings:
         parts, slot = [], Var("slot")
         for ring in self.rings:
             full = instructions.start_barrier(ring.full(slot), producers * (1 + WARP * ring.awaits_copies))
-            empty = instructions.start_barrier(ring.empty(slot), consumers * (PAIR if ring.is_shared else 1))
+            empty = instructions.start_barrier(
+                ring.empty(slot), consumers * (PAIR if ring.is_shared else ring.lanes)
+            )
             parts.append(For(slot, const(0), const(ring.slots), ForKind.UNROLLED, sequence([full, empty])))
         return sequence(parts)
 
