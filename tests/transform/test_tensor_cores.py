@@ -44,6 +44,13 @@ def test_the_intended_instructions_are_there_and_nothing_spills(name):
     assert_no_spills(module)
 
 
+@pytest.mark.parametrize("length,width", [(4096, 128), (3001, 96)])
+def test_the_copy_engine_loads_all_of_attention(length, width):
+    args = products.attention(20, length, width)
+    source = ts.build(ts.autoschedule(args, HOPPER), args, HOPPER).imported_modules[0].get_source()
+    assert "cp.async.cg" not in source
+
+
 def test_float32_stays_off_tensor_cores():
     args = products.matmul(256, 256, 256, "float32")
     assert "mma" not in ts.build(ts.autoschedule(args, HOPPER), args, HOPPER).imported_modules[0].get_source()

@@ -252,12 +252,21 @@ class _Finder:
             raise _Unfit
         return met
 
+    def _skip_unread(self, axes: Sequence[_Axis]) -> None:
+        """Start the tensor where its first box does, if it might else start before its array."""
+        for axis in axes[1:]:
+            least = self.facts.bounds(axis.start)[0]
+            if least > 0 and not self.host.facts.nonnegative(self.rest):
+                axis.start, axis.extent = axis.start - least, axis.extent - least
+                self.rest += axis.stride * least
+
     def box(self, place: Swizzled, is_store: bool, in_halves: bool) -> Box | None:
         facts, host, size = self.facts, self.host, self.size
         axes = [*self._boxed(place, in_halves), *self._remainder(is_store)]
         count = sum(axis.box_bits for axis in axes)
         if len(axes) > _MOST_AXES or place.row_bytes < WIDEST_LOAD or size << count < LINE:
             return None
+        self._skip_unread(axes)
         first = BufferLoad(self.element.buffer, [host.facts.expr(self.rest)])
         # The engine can fault if a tensor starts before its array, even where no box reads there.
         needs = [host.is_aligned(first, host.facts), host.facts.is_nonnegative(self.rest)]
