@@ -137,6 +137,13 @@ def test_missing_file(tmp_path):
         load_module(tmp_path / "absent.so")
 
 
+def test_format_2_still_reads():
+    path = FORMAT_1.with_name("format_2.json")
+    program = stored.read_record(path.read_bytes(), path).program
+    assert [each.name for each in program.signature.parameters] == ["A", "B", "T_cast"]
+    assert program.device.kernels == (("default_function_kernel", ("tensor_map",) * 3, 41984),)
+
+
 def test_format_1_still_loads(tmp_path):
     """A library as the first release wrote it: its records, and code that follows its contract."""
     records = json.loads(FORMAT_1.read_text())
