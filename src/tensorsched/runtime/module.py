@@ -57,6 +57,10 @@ class Module(functools.partial[None]):
     def __repr__(self) -> str:
         return f"Module({self.type_key}: {', '.join(each.program.name for each in self._functions)})"
 
+    @property
+    def programs(self) -> list[abi.Program]:
+        return [function.program for function in self._functions]
+
     def _with_imports(self) -> list[Function]:
         imports = [module for module in self.imported_modules if isinstance(module, Module)]
         found = [*self._functions, *(each for module in imports for each in module._with_imports())]

@@ -57,7 +57,7 @@ class Problem(NamedTuple):
     def compiled(self, answers: Answers) -> list[abi.Program]:
         """Another process on this machine loads these at once, as their machine code is in the cache."""
         with warnings.catch_warnings(action="ignore"):  # Of a device's limits, which are raised instead.
-            programs = [function.program for function in self.built(answers)._functions]
+            programs = self.built(answers).programs
         if programs[0].refusal:  # Found out at the call, it would cost the worker that measures.
             raise TVMError(programs[0].refusal)
         return programs

@@ -18,6 +18,8 @@ from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import ForKind
 
+FEWEST = 16  # Rows or columns that tensor cores take.
+
 
 def gemm_block_of(plan: Any) -> GemmBlock | None:
     marks = (loop.marks.intrinsic for loop in plan.loops)
