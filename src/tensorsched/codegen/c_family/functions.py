@@ -149,7 +149,7 @@ class FunctionPrinter(ValuePrinter):
         if ROLLED_COPIES in loop.annotations:
             self.line(f"{self.dialect.unroll.removesuffix(' {count}')} {loop.annotations[ROLLED_COPIES]}")
         elif loop.kind is nodes.ForKind.UNROLLED:
-            self.line(self.dialect.unroll.format(count=int(loop.extent)))
+            self.line(self.dialect.unroll.format(count=int(loop.extent)))  # type: ignore[call-overload]
         with self.names.scope():
             first = self.plain(loop.min)[0]
             declared, test = self._declared(loop.loop_var), self.text(LT(loop.loop_var, loop_end(loop)))
