@@ -93,3 +93,15 @@ def test_code_that_stays_invalid_without_the_vectorizers_is_left_unoptimised(mon
     A = te.placeholder((61,), name="A")
     B = te.compute((61,), lambda i: te.exp(A[60 - i]), name="B")
     assert "local_unnamed_addr" not in ts.testing.check(te.create_schedule(B.op), [A, B]).get_source()
+
+
+def test_a_narrowing_store_of_one_lane_that_the_loop_vectorizer_makes():
+    A, k = te.placeholder((5,), "bfloat16", "A"), te.reduce_axis((0, 0), "k")
+    zeros = te.compute((15,), lambda i: te.sum(A[k], k), "zeros")
+    B = te.compute((15, 5), lambda i, j: zeros[i] + A[j], "B")
+    s = te.create_schedule(B.op)
+    i, j = B.op.axis
+    outer, inner = s[B].split(j, 4)
+    s[B].reorder(outer, inner, i)
+    s[zeros].compute_at(s[B], inner)
+    ts.testing.check(s, [A, B], "llvm")

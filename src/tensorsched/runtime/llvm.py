@@ -29,6 +29,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 # where the result is wrong, as from a register that they cannot name (llvm-project 191304 and 198197).
 _MOVE_MASK = re.compile(rb"(?:\xc5|\xc4.)[\x78\x79\x7c\x7d\xf8\xf9\xfc\xfd][\x50\xd7][\xc0-\xff]", re.DOTALL)
 _NO_SHORT_MASKS = "-avx512vl"
+_CONSTANT_MASK = re.compile(r"@llvm\.masked\.store\.v\d+i\d+.* x i1> <(.*)>")
 
 
 def _parse(source: str, machine: Any, context: Any) -> Any:
@@ -76,10 +77,16 @@ def optimise(module: Any, machine: Any, thorough: bool = True, vectorizes: bool 
 
 
 def _is_badly_vectorized(module: Any) -> bool:
-    """LLVM 22 can leave a use ahead of its value, or skip a division if just the first lane is idle."""
+    """LLVM 22 can leave a use ahead of its value, or skip a division if just the first lane is idle.
+
+    It can also make an integer store of one lane, whose narrowing its back end then forgets.
+    """
     try:
         module.verify()
     except RuntimeError:
+        return True
+    has_masks = any(function.name.startswith("llvm.masked.store") for function in module.functions)
+    if has_masks and any(mask.count("true") == 1 for mask in _CONSTANT_MASK.findall(str(module))):
         return True
     blocks = (block.name for function in module.functions for block in function.blocks)
     return any(name.startswith(("pred.udiv", "pred.urem", "pred.sdiv", "pred.srem")) for name in blocks)
