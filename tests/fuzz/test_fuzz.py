@@ -41,22 +41,22 @@ def test_no_schedule_changes_the_answer(kind, count, is_automatic):
     holds()
 
 
-@pytest.mark.parametrize("kind,count", [("llvm", 60), ("c", 5), ("opencl", 15), ("cuda", 15)])
-def test_kernels_agree_with_the_interpreter(kind, count):
+def assert_all_right(case, kind, count):
     if not ts.testing.device_enabled(kind):
         pytest.skip(f"There is no {kind} device.")
     for seed in range(count):
-        verdict = KernelCase(Dice(random.Random(seed).randrange), kind).run()
+        verdict = case(Dice(random.Random(seed).randrange), kind).run()
         assert verdict.outcome == RIGHT, verdict.report
+
+
+@pytest.mark.parametrize("kind,count", [("llvm", 60), ("c", 5), ("opencl", 15), ("cuda", 15)])
+def test_kernels_agree_with_the_interpreter(kind, count):
+    assert_all_right(KernelCase, kind, count)
 
 
 @pytest.mark.parametrize("kind,count", [("llvm", 10), ("cuda", 15)])
 def test_products_are_right_in_any_tiling(kind, count):
-    if not ts.testing.device_enabled(kind):
-        pytest.skip(f"There is no {kind} device.")
-    for seed in range(count):
-        verdict = ProductCase(Dice(random.Random(seed).randrange), kind).run()
-        assert verdict.outcome == RIGHT, verdict.report
+    assert_all_right(ProductCase, kind, count)
 
 
 def seeded(seed, target):

@@ -17,6 +17,7 @@ from tensorsched.tir.expr import Add, Cast, Div, Mul, PrimExpr, Sub
 
 _MATHS_ULPS = 8  # OpenCL allows more for a few functions, but devices do better.
 _FLOAT8_SUM_ERROR = 2.0**-12
+_ERF_ERROR = 2.0**-22
 
 
 def _ulp(x: Array, dtype: DataType) -> Array:
@@ -35,12 +36,10 @@ def _own_slack(node: PrimExpr, operands: list[Array], result: Array, is_unsure: 
     if not node.dtype.is_float:
         return None
     name = intrinsic_name(node)
-    if name == "erf":  # Beside a constant, CUDA code keeps only its absolute error small.
-        return _ulp(result, node.dtype) * (_MATHS_ULPS if node.dtype.bits > 16 else 1) + 2.0**-22 * (
-            node.dtype == "float32"
-        )
     if name in APPROXIMATE:
-        return _ulp(result, node.dtype) * (_MATHS_ULPS if node.dtype.bits > 16 else 1)
+        # Beside a constant, CUDA code keeps only the absolute error of erf small.
+        absolute = _ERF_ERROR if name == "erf" and node.dtype == "float32" else 0
+        return _ulp(result, node.dtype) * (_MATHS_ULPS if node.dtype.bits > 16 else 1) + absolute
     if name == "fma":
         return _ulp(result, node.dtype) + _ulp(operands[0] * operands[1], node.dtype)
     rounds_twice = type(node) is Cast and node.dtype.bits == 16 and node.value.dtype.bits == 64
