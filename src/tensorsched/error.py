@@ -9,13 +9,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _FROM_USER = "_raised_by_user_code"
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 class Span(NamedTuple):
@@ -54,7 +51,7 @@ class InternalError(TVMError):
     """A fault in tensorsched itself."""
 
 
-def call_user(function: Callable[..., Result], *arguments: Any) -> Result:
+def call_user[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """Call a user's callback. What it raises reaches the user untouched."""
     try:
         return function(*arguments)
@@ -73,7 +70,7 @@ def user_frames(error: BaseException, own_file: str | None = None) -> TracebackT
     return kept
 
 
-def refusing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def refusing[**Parameters, Result](function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Mark a function that runs among the user's code: a refusal's traceback keeps only the user's frames."""
 
     @functools.wraps(function)
@@ -88,7 +85,7 @@ def refusing(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     return entry
 
 
-def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def user_facing[**Parameters, Result](function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Mark an entry to the compiler: refusals lose its frames, and anything else is our bug."""
 
     @functools.wraps(function)

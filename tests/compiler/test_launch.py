@@ -2,6 +2,8 @@
 
 import math
 import re
+import runpy
+import textwrap
 
 import numpy as np
 import pytest
@@ -187,3 +189,21 @@ def test_cuda_code_moves_sixteen_bytes_at_once_where_it_can():
     assert len(re.findall(r"\(uint4\*\)", wide.asm["cuda"])) == 2 and "uint4" not in narrow.asm["cuda"]
     if ts.runtime.enabled("cuda"):
         assert "st.global.v4" in wide.asm["ptx"] and 8 <= wide.n_regs < 64
+
+
+@pytest.mark.parametrize("interpret", [False, True])
+def test_a_kernel_with_lazy_imports_and_unpacking_in_a_comprehension(tmp_path, interpret):
+    (tmp_path / "program.py").write_text(
+        textwrap.dedent("""
+        lazy import tensorsched.language as tl
+        lazy from tensorsched.language import store
+
+        def kernel(out):
+            values = [*(i, 10 * i) for i in (1, 2)]
+            for i in tl.static_range(4):
+                store(out + i, values[i])
+        """)
+    )
+    out = np.zeros(4, "int32")
+    ts.jit(runpy.run_path(tmp_path / "program.py")["kernel"], interpret=interpret)[(1,)](out)
+    assert out.tolist() == [1, 10, 2, 20]

@@ -141,7 +141,7 @@ def test_a_pocl_that_does_not_know_the_cpu_is_not_offered(in_new_process):
             ts.nd.empty(1, device=ts.opencl())
         except ts.TVMError as error:
             print(error)"""
-    assert re.search(r"PoCL 3\.0, is older than this CPU .* conda-forge's pocl-cpu", in_new_process(text))
+    assert re.search(r"PoCL 3\.0, is older than this CPU .* --upgrade pocl-binary", in_new_process(text))
 
 
 @ts.testing.requires_opencl

@@ -77,7 +77,8 @@ def _transaction(writes: bool) -> Iterator[sqlite3.Connection]:
     # A reader asks for write access too, to undo what a killed writer has left. SQLite makes do with less.
     address = f"{path().as_uri()}?mode={'rwc' if writes else 'rw'}"
     patience = _WRITE_PATIENCE if writes else _READ_PATIENCE
-    with contextlib.closing(sqlite3.connect(address, patience, isolation_level=None, uri=True)) as file, file:
+    connection = sqlite3.connect(address, timeout=patience, isolation_level=None, uri=True)
+    with contextlib.closing(connection) as file, file:
         file.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         if writes and not file.execute("SELECT 1 FROM sqlite_master").fetchall():
             marks = f"PRAGMA application_id = {_APPLICATION}", f"PRAGMA user_version = {FORMAT}"

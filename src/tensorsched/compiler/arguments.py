@@ -15,6 +15,7 @@ from tensorsched.language.constants import constexpr, unwrapped
 from tensorsched.language.core import checked_shape, constant, tensor
 from tensorsched.language.windows import tensor_descriptor
 from tensorsched.runtime import ndarray
+from tensorsched.runtime.dlpack import is_array
 from tensorsched.runtime.ndarray import NDArray
 from tensorsched.tir.blocks import Bind
 from tensorsched.tir.buffer import decl_buffer
@@ -52,10 +53,6 @@ def reinterpret(tensor: Any, dtype: dtypes.dtype) -> TensorWrapper:
 
 def set_allocator(allocator: Callable[..., Any]) -> None:
     """Accepted from Triton programs. Descriptors here need no memory of their own."""
-
-
-def is_array(value: Any) -> bool:
-    return hasattr(type(value), "__dlpack__")
 
 
 def as_array(value: Any) -> NDArray:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorsched import abi
-from tensorsched.compiler.arguments import Survey, is_array, key_of
+from tensorsched.compiler.arguments import Survey, key_of
 from tensorsched.compiler.errors import CompileTimeAssertionFailure, OutOfResources
 from tensorsched.compiler.kernel import NO_LAUNCH, JITFunction, KernelInterface
 from tensorsched.error import TVMError
+from tensorsched.runtime.dlpack import is_array
 from tensorsched.runtime.ndarray import NDArray
 from tensorsched.runtime.timing import call_times
 

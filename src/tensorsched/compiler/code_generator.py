@@ -319,9 +319,10 @@ class _Function:
             return _readable(name, source.cells[name].cell_contents)
         scope = source.function.__globals__
         if name in scope:
-            if not isinstance(scope[name], ModuleType):
-                self.tracing.globals[id(scope), name] = (scope, name, scope[name])
-            return _readable(name, scope[name])
+            value = eval(name, scope)  # Unlike indexing, this carries out a `lazy import`.
+            if not isinstance(value, ModuleType):
+                self.tracing.globals[id(scope), name] = (scope, name, value)
+            return _readable(name, value)
         if name not in _BUILTINS:
             raise NameError(f"`{name}` is not defined.")
         return _BUILTINS[name]
@@ -338,7 +339,7 @@ class _Function:
 
     def visit_ListComp(self, node: ast.ListComp, level: int = 0) -> Any:
         if level == len(node.generators):
-            return [self.visit(node.elt)]
+            return self.items([node.elt])
         clause, outer = node.generators[level], self.variables
         found: list[Any] = []
         values = self.visit(clause.iter)

@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tensorsched.compiler import launcher
-from tensorsched.compiler.arguments import Constant, Group, Pointer, Survey, is_array
+from tensorsched.compiler.arguments import Constant, Group, Pointer, Survey
 from tensorsched.compiler.compiled import CompiledKernel, Options, grid_of
 from tensorsched.compiler.errors import compiling
 from tensorsched.compiler.source import Source
@@ -19,6 +19,7 @@ from tensorsched.error import TVMError
 from tensorsched.language import builder
 from tensorsched.language.constants import constexpr, unwrapped
 from tensorsched.language.whole.values import Tensor
+from tensorsched.runtime.dlpack import is_array
 
 _INTERPRET = ("TENSORSCHED_INTERPRET", "TRITON_INTERPRET")
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorsched import driver
-from tensorsched.compiler.arguments import as_array, constant_kind, is_array
+from tensorsched.compiler.arguments import as_array, constant_kind
 from tensorsched.compiler.source import Source
 from tensorsched.compiler.targets import target_for
 from tensorsched.error import ArgumentError, TVMError, refusing
@@ -18,6 +18,7 @@ from tensorsched.language.whole.operations import OPERATIONS
 from tensorsched.language.whole.recording import Recorder
 from tensorsched.language.whole.values import DYNAMIC, STATIC, Size, Storage, Tensor
 from tensorsched.runtime import Module
+from tensorsched.runtime.dlpack import is_array
 from tensorsched.runtime.ndarray import NDArray
 from tensorsched.target import Target
 from tensorsched.tir.buffer import decl_buffer

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["ml_dtypes"]  # It takes longer to load than most programs take to build.
+
 import functools
-import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorsched.compiler.arguments import key_of
@@ -24,7 +26,7 @@ def _array_types() -> Any:
 
 
 def _numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if name in NOT_IN_NUMPY else name)
+    return np.dtype(getattr(ml_dtypes, name) if name in NOT_IN_NUMPY else name)
 
 
 def _trace(definition: Definition, arrays: Sequence[Any]) -> Graph:

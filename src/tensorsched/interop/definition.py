@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from tensorsched import te
 from tensorsched.auto import autoschedule
-from tensorsched.compiler.arguments import constant_kind, is_array
+from tensorsched.compiler.arguments import constant_kind
 from tensorsched.driver import build
 from tensorsched.error import TVMError
 from tensorsched.runtime import Module
+from tensorsched.runtime.dlpack import is_array
 from tensorsched.te.dataflow import copy_of
 from tensorsched.te.define import refusal
 from tensorsched.te.operation import PlaceholderOp

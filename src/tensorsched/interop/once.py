@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Value = TypeVar("Value")
+from typing import Any
 
 
-class Once(dict[Any, Value]):
+class Once[Value](dict[Any, Value]):
     """Read it as a dictionary, which takes no lock, and call `fill` on a miss. Threads make an entry once."""
 
     def __init__(self) -> None:

@@ -14,6 +14,7 @@ from tensorsched.auto.versions import usual_sizes
 from tensorsched.error import TVMError
 from tensorsched.runtime import ndarray
 from tensorsched.runtime.devices import Device
+from tensorsched.runtime.dlpack import is_array
 from tensorsched.runtime.function import Function
 from tensorsched.te.reference import array_shape, bind_sizes, converted, to_stored
 from tensorsched.tir.buffer import Buffer, decl_buffer
@@ -72,7 +73,7 @@ class Call:
             raise TVMError(f"{self.name} takes {names}, but report was given {len(self.given)} arguments.")
         scalars = {}
         for parameter, value in zip(self.parameters, self.given, strict=True):
-            if isinstance(parameter, Buffer) and hasattr(value, "__dlpack__"):
+            if isinstance(parameter, Buffer) and is_array(value):
                 self.views[parameter] = ndarray.from_dlpack(
                     value.detach() if hasattr(value, "detach") else value
                 )

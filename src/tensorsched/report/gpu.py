@@ -64,9 +64,9 @@ def _access_cost(site: Site, access: Access) -> tuple[float, Suspect | None]:
     is_shared, runs, costs = access.data.scope.startswith("shared"), site.runs(access), []
     for addresses, width in _warps(site, access) if site.can_follow(access) else ():
         if (steps := _steps(addresses)) is not None:
-            wanted = len(set(addresses)) * width
-            least = max(math.ceil(wanted / LINE), width / 8)
-            costs.append((*warp_cost(steps, width, is_shared), least, wanted, len(addresses) * width))
+            distinct = len(set(addresses)) * width
+            fewest = max(math.ceil(distinct / LINE), width / 8)
+            costs.append((*warp_cost(steps, width, is_shared), fewest, distinct, len(addresses) * width))
     if not costs:
         return runs / WARP, None
     rounds, sectors, least, wanted, moved = np.median(costs, axis=0)

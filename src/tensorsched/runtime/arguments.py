@@ -99,7 +99,7 @@ def _borrow(argument: Any) -> dlpack.Loan | None:
     if isinstance(argument, NDArray):
         return argument._content
     try:
-        return dlpack.borrow(as_bits(argument)) if hasattr(type(argument), "__dlpack__") else None
+        return dlpack.borrow(as_bits(argument)) if dlpack.is_array(argument) else None
     except TVMError as error:
         raise TVMError(f"cannot be used. {error}") from None
 

@@ -61,6 +61,11 @@ class _Exchanges(dict[type, int]):
 EXCHANGES = _Exchanges()
 
 
+def is_array(value: Any) -> bool:
+    """NumPy's scalars offer DLPack too, but stand for numbers."""
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic)
+
+
 def is_capsule(value: Any) -> bool:
     return type(value).__name__ == "PyCapsule"
 

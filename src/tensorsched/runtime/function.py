@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["concurrent.futures"]  # Slow to import, and a CPU has no use for it.
+
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tensorsched import abi
@@ -83,8 +86,6 @@ def compile_function(program: abi.Program) -> Function:
     for (device_type, _), gpu in list(OPEN.items()):
         if device_type == program.device_type:
             gpu.tidy()
-    from concurrent.futures import ThreadPoolExecutor  # Slow to import, and a CPU has no use for it.
-
     with ThreadPoolExecutor(1) as helper:  # Neither compiler holds the GIL.
         device_code = helper.submit(kernels.compile_ahead)
         function = _with_host_code(program, kernels, refusal)

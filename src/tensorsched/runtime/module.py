@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,8 +12,6 @@ from tensorsched import abi, paths
 from tensorsched.error import TVMError
 from tensorsched.runtime import devices, timing
 from tensorsched.runtime.function import Function, Origin, compile_function
-from tensorsched.runtime.native import foreign
-from tensorsched.runtime.native.words import Words
 
 if TYPE_CHECKING:
     from tensorsched.report import Report
@@ -141,10 +138,6 @@ class Module(functools.partial[None]):
         from tensorsched.runtime import export
 
         export.write_library(self._with_imports(), Path(file_name), cc, options)
-
-
-if sys.version_info < (3, 12):  # Later subclasses inherit the calling convention that builds no tuple.
-    Words(id(Module))[foreign.TYPE_FLAGS_WORD] |= foreign.HAS_VECTORCALL
 
 
 def load_module(path: str | os.PathLike[str]) -> Module:

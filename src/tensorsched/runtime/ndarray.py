@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["ml_dtypes"]  # It takes longer to load than most programs take to build.
+
 import ctypes
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorsched import abi, limits
@@ -201,8 +204,6 @@ def _as_stored(source: Any, dtype: DataType) -> np.ndarray:
     values = np.asarray(source)
     given = source.dtype.scalar if isinstance(source, NDArray) else values.dtype.name
     if given in NOT_IN_NUMPY or dtype.scalar in NOT_IN_NUMPY:
-        import ml_dtypes
-
         if given in NOT_IN_NUMPY:
             values = values.view(getattr(ml_dtypes, given))
         if dtype.scalar in NOT_IN_NUMPY and values.dtype != numpy_dtype(dtype):
@@ -244,7 +245,7 @@ def from_dlpack(dltensor: Any) -> NDArray:
     """A view, not a copy, of any DLPack array or capsule."""
     if isinstance(dltensor, NDArray):
         return dltensor
-    if not hasattr(dltensor, "__dlpack__") and not dlpack.is_capsule(dltensor):
+    if not dlpack.is_array(dltensor) and not dlpack.is_capsule(dltensor):
         raise TVMError(f"from_dlpack takes an array that has __dlpack__, not {type(dltensor).__name__}.")
     shared = as_bits(dltensor)
     taken = dlpack.Taken(shared)

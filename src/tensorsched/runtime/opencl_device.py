@@ -82,8 +82,7 @@ def open_device(device_id: int) -> OpenClGpu:
     if not _devices():
         raise TVMError(
             f"The only OpenCL driver here, PoCL {_all_devices()[0].driver_version}, is older than this CPU "
-            "and cannot compile for it. Install a newer one, such as conda-forge's pocl-cpu, and set "
-            "OCL_ICD_VENDORS to the folder etc/OpenCL/vendors of that installation."
+            "and cannot compile for it. Get a newer one with: pip install --upgrade pocl-binary-distribution"
         )
     if not 0 <= device_id < device_count():
         raise TVMError(f"There is no opencl({device_id}): this machine has {device_count()} OpenCL devices.")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+__lazy_modules__ = ["subprocess"]
+
 import functools
+import subprocess
 import sys
 from typing import Any, NamedTuple
 
@@ -76,8 +79,6 @@ def find_processor(triple: str = "", cpu: str = "", features: str = "") -> Proce
 
 def _try_out(processor: Processor) -> None:
     """LLVM answers an unknown name by printing or aborting, so ask it in another process."""
-    import subprocess
-
     command = [sys.executable, "-I", "-S", "-c", _TRIAL, *processor, *sys.path]
     trial = subprocess.run(command, capture_output=True, text=True, check=False)
     complaints = trial.stderr.splitlines() or ["LLVM gave no reason"]

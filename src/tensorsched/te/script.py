@@ -6,7 +6,7 @@ import functools
 import keyword
 import re
 from collections.abc import Callable
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple
 
 from tensorsched.error import TVMError, located, user_facing, user_span
 from tensorsched.te.contraction import GemmBlock
@@ -16,10 +16,6 @@ from tensorsched.tir.axis import IterVar
 from tensorsched.tir.dtype import INT32
 from tensorsched.tir.expr import Call, Cast, Immediate, PrimExpr, StringImm, Var
 from tensorsched.tir.reducer import as_tuple
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
-Receiver = TypeVar("Receiver")
 
 
 class Step(NamedTuple):
@@ -36,7 +32,7 @@ def _snapshot(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def primitive(
+def primitive[Receiver, **Parameters, Result](
     method: Callable[Concatenate[Receiver, Parameters], Result],
 ) -> Callable[Concatenate[Receiver, Parameters], Result]:
     """Record each successful call that a user makes. The calls that it makes in turn are its own business."""

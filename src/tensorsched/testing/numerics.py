@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched.runtime import ndarray as nd
+from tensorsched.runtime.dlpack import is_array
 
 
 def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float = 1e-7) -> None:
@@ -24,7 +25,7 @@ def assert_close(
 ) -> None:
     """Triton's assertion, for arrays on any device."""
     __tracebackhide__ = True
-    arrays = (nd.from_dlpack(each) if hasattr(each, "__dlpack__") else nd.array(each) for each in (x, y))
+    arrays = (nd.from_dlpack(each) if is_array(each) else nd.array(each) for each in (x, y))
     actual, desired = (nd.empty(each.shape, "float64").copyfrom(each).numpy() for each in arrays)
     np.testing.assert_allclose(actual, desired, rtol or 0, 1e-2 if atol is None else atol, err_msg=err_msg)
 

@@ -11,8 +11,10 @@ from tensorsched.error import TVMError
 from tensorsched.te.dependencies import producers_first
 from tensorsched.te.operation import ComputeOp, PlaceholderOp
 from tensorsched.te.reference import OutOfRange, Result, array_shape, bind_sizes, evaluate
-from tensorsched.te.reference.elements import Array, converted, from_stored, to_stored
+from tensorsched.te.reference.elements import Array, from_stored
+from tensorsched.te.reference.sampling import draw
 from tensorsched.te.tensor import Tensor
+from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import ProducerLoad, Var
 from tensorsched.tir.traverse import post_order, touches_memory
 
@@ -48,18 +50,8 @@ def random_case(
     for shrink, signs in _attempts(max(limits.values(), default=1)):
         arrays = {}
         for tensor in placeholders:
-            shape = array_shape(tensor, sizes)
-            if tensor.dtype.is_float:
-                # No magnitude is near zero, so that every term of a sum shows in it.
-                values = random.uniform(0.25, 1, shape) * random.choice(signs, shape)
-            elif tensor in limits:
-                values = random.integers(
-                    0, max(min(limits[tensor], tensor.dtype.limits[1]) // shrink, 1), shape
-                )
-            else:
-                low, high = (-100, 100) if tensor.dtype.is_signed else (0, min(tensor.dtype.limits[1], 200))
-                values = random.integers(low, high, shape, endpoint=True)
-            arrays[tensor] = to_stored(converted(np.asarray(values), tensor.dtype), tensor.dtype)
+            integers = _integers(tensor.dtype, limits.get(tensor), shrink)
+            arrays[tensor] = draw(array_shape(tensor, sizes), tensor.dtype, random, signs, integers)
         try:
             results = evaluate(outputs, arrays, sizes, tracks_slack=True)
         except OutOfRange as error:
@@ -71,6 +63,12 @@ def random_case(
         ):
             return arrays, results
     raise TVMError(f"{failure}\nIf only some inputs are valid, pass them as `inputs`.")
+
+
+def _integers(dtype: DataType, index_limit: int | None, shrink: int) -> range:
+    if index_limit is not None:
+        return range(max(min(index_limit, dtype.limits[1]) // shrink, 1))
+    return range(-100, 101) if dtype.is_signed or dtype.is_float else range(min(dtype.limits[1], 200) + 1)
 
 
 def _attempts(greatest_limit: int) -> Iterator[tuple[int, list[int]]]:

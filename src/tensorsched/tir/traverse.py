@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from operator import is_
-from typing import Any, TypeVar
+from typing import Any
 
 from tensorsched.tir.expr import PrimExpr, Var
 
-Result = TypeVar("Result")
-Task = Generator[Any, Any, Result]
+type Task[Result] = Generator[Any, Any, Result]
 
 
-def run(task: Task[Result]) -> Result:
+def run[Result](task: Task[Result]) -> Result:
     """Run a recursive generator to any depth. `value = yield visit(child)` is its recursive call."""
     stack: list[Task[Any]] = [task]
     value = None
@@ -47,7 +46,7 @@ def rebuilt(node: PrimExpr, operands: Sequence[PrimExpr]) -> PrimExpr:
     return node if all(map(is_, operands, node.operands)) else node.with_operands(operands)
 
 
-def fold_expr(
+def fold_expr[Result](
     root: PrimExpr,
     combine: Callable[[Any, list[Any]], Result],
     enter: Callable[[PrimExpr], Any] | None = None,

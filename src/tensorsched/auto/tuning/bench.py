@@ -79,7 +79,7 @@ class Bench:
                 failure = error
                 continue
             found = [usual_size(self.values[position]) for position in written]
-            if not variety.is_signed or not any(has_nan for _, has_nan in found):
+            if -1 not in variety.signs or not any(has_nan for _, has_nan in found):
                 return [size for size, _ in found]
         raise TVMError(f"{failure}\nIf only some inputs are valid, give them to tune as `inputs`.")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tensorsched.runtime.native.words import Int32, Record, UInt8, UInt16, Words
 
-TYPE_FLAGS_WORD, HAS_VECTORCALL = 21, 1 << 11  # Where PyTypeObject has tp_flags, and one of them.
 NUMPY_WRITEABLE = 0x400
 BIG_ENDIAN = ord(">")
 CUDA_HOST, CUDA_MANAGED = 3, 13  # DLPack's names for CPU and GPU memory that CUDA has allocated.

@@ -5,10 +5,13 @@ A bfloat16 or a float8 is held as the float32 of the same value.
 
 from __future__ import annotations
 
+__lazy_modules__ = ["ml_dtypes"]  # It takes longer to load than most programs take to build.
+
 import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tensorsched.error import TVMError
@@ -20,8 +23,6 @@ Array = np.ndarray
 
 
 def _narrow_float(dtype: DataType) -> Any:
-    import ml_dtypes  # It takes longer to load than most programs take to build.
-
     return getattr(ml_dtypes, dtype.scalar)
 
 
