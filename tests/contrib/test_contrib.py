@@ -84,6 +84,17 @@ class TestMemoize:
         second = self.noise(8)()
         assert second[:4] != first[:4] and self.noise(8)() == second
 
+    def test_a_function_with_slices_is_remembered(self, folder):
+        corner = memoize("corner")(lambda: np.random.rand(3, 3)[1:, :2].tolist()[:1])
+        assert corner() == corner()
+
+    def test_a_tilde_in_the_folder_stands_for_home(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("TENSORSCHED_CACHE_DIR", "~/kept")
+        self.noise(8)()
+        assert os.listdir(tmp_path) == ["kept"]
+
     def test_what_cannot_be_pickled_is_not_remembered(self):
         assert memoize("call")(lambda function: function())(lambda: 3) == 3
         assert memoize("make")(lambda: lambda: 4)()() == 4

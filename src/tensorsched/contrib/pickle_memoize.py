@@ -11,17 +11,18 @@ import pickle
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from tensorsched.error import TVMError
+from tensorsched.runtime import cache
 
 _DIGEST_BYTES = 32
 
 
 def _folder() -> Path:
     """Loading a pickle runs code, so nobody else may be able to put one here."""
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = Path(os.environ.get("TENSORSCHED_CACHE_DIR") or Path(caches, "tensorsched"), "memoize")
+    folder = cache.root_folder() / "memoize"
     folder.mkdir(0o700, parents=True, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
@@ -31,6 +32,15 @@ def _folder() -> Path:
 
 def _digest(contents: bytes) -> bytes:
     return hashlib.sha256(contents).digest()
+
+
+def _without_slices(constant: Any) -> Any:
+    """Code holds `a[1:]` as a constant, which version 2 of marshal cannot write."""
+    if isinstance(constant, CodeType):
+        return constant.replace(co_consts=_without_slices(constant.co_consts))
+    if isinstance(constant, tuple):
+        return tuple(map(_without_slices, constant))
+    return repr(constant) if isinstance(constant, slice) else constant
 
 
 def memoize(key: str, save_at_exit: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -46,7 +56,7 @@ def memoize(key: str, save_at_exit: bool = False) -> Callable[[Callable[..., Any
                 captured = [cell.cell_contents for cell in function.__closure__ or ()]
                 inputs = arguments, keywords, function.__defaults__, function.__kwdefaults__, captured
                 # Version 2 of marshal does not depend on reference counts.
-                identity = pickle.dumps((key, marshal.dumps(function.__code__, 2), inputs))
+                identity = pickle.dumps((key, marshal.dumps(_without_slices(function.__code__), 2), inputs))
             except (pickle.PicklingError, AttributeError, TypeError, ValueError):
                 return function(*arguments, **keywords)
             path = _folder() / _digest(identity).hex()

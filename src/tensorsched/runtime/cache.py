@@ -33,9 +33,13 @@ def _private(folder: Path) -> Path:
     return folder
 
 
-def _path_of(key: bytes) -> Path:
+def root_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tensorsched")
-    root = Path(os.path.expanduser(os.environ.get("TENSORSCHED_CACHE_DIR") or usual))
+    return Path(os.path.expanduser(os.environ.get("TENSORSCHED_CACHE_DIR") or usual))
+
+
+def _path_of(key: bytes) -> Path:
+    root = root_folder()
     root.mkdir(0o700, parents=True, exist_ok=True)
     return _private(_private(root / f"kernels-{FORMAT}") / str(key[0] % _FOLDERS)) / key.hex()
 
