@@ -1,8 +1,10 @@
 """Which compiled kernel a launch gets, and what it does with bad arguments."""
 
+import builtins
 import math
 import re
 import runpy
+import sys
 import textwrap
 
 import numpy as np
@@ -207,3 +209,65 @@ def test_a_kernel_with_lazy_imports_and_unpacking_in_a_comprehension(tmp_path, i
     out = np.zeros(4, "int32")
     ts.jit(runpy.run_path(tmp_path / "program.py")["kernel"], interpret=interpret)[(1,)](out)
     assert out.tolist() == [1, 10, 2, 20]
+
+
+DEFERRED = """
+import tensorsched as ts
+import tensorsched.language as tl
+
+type Constant = tl.constexpr | None
+type Array = torch.Tensor
+
+def make(interpret):
+    @ts.jit(interpret=interpret)
+    def tiles[T](out: torch.Tensor, n: Narrow, BLOCK: Constant, x: Array, y: T) -> Nothing:
+        tl.store(out + tl.arange(0, BLOCK), n + n)
+
+    @ts.jit(interpret=interpret)
+    def whole(out: tl.Tensor([SIZE], tl.int32), step: Unknown):
+        out[:] = out + step
+
+    @ts.jit(interpret=interpret)
+    def unsized(out: tl.Tensor([MISSING], tl.int32)):
+        pass
+
+    Narrow, SIZE = tl.int8, 4
+    return tiles, whole, unsized
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are not deferred.")
+@pytest.mark.parametrize("interpret", [False, True])
+def test_annotations_may_name_what_is_defined_later_or_never(tmp_path, interpret):
+    (tmp_path / "program.py").write_text(DEFERRED)
+    tiles, whole, unsized = runpy.run_path(tmp_path / "program.py")["make"](interpret)
+    out = np.zeros(4, "int32")
+    tiles[(1,)](out, 100, 2, out, 0)
+    whole(out, 3)
+    assert out.tolist() == [-53, -53, 3, 3]
+    with pytest.raises(ts.TVMError, match="'MISSING' is not defined"):
+        unsized(out)
+
+
+@pytest.mark.parametrize("holder", ["numpy", "frozendict"])
+def test_constants_that_are_equal_but_compile_differently(holder):
+    @ts.jit
+    def invert(out, VALUE: tl.constexpr, IS_TABLE: tl.constexpr):
+        tl.store(out, 1 / tl.full((), VALUE["x"] if IS_TABLE else VALUE, tl.float32))
+
+    if holder == "frozendict" and not hasattr(builtins, holder):
+        pytest.skip("This Python has no frozendict.")
+    out = np.zeros(1, "float32")
+    for zero in (0.0, 0.0, -0.0):
+        value = np.float32(zero) if holder == "numpy" else builtins.frozendict(x=zero)
+        invert[(1,)](out, value, holder == "frozendict")
+        assert out[0] == math.copysign(math.inf, zero)
+
+
+def test_conversions_in_formatted_strings(capsys):
+    @ts.jit
+    def show(MODE: tl.constexpr):
+        tl.static_print(f"{MODE=} {MODE!r:>4} {MODE}")
+
+    show[(1,)]("a")
+    assert capsys.readouterr().out == "MODE='a'  'a' a\n"

@@ -1,6 +1,7 @@
 """The primitives that shape a stage's own loops."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -252,3 +253,10 @@ def test_resident_blocks_become_launch_bounds(refused):
     s[B].bind(i, te.thread_axis("blockIdx.x"))
     s[B].bind(j, te.thread_axis("threadIdx.x"))
     assert "__launch_bounds__(64, 3)" in ts.build(s, [A, B], "cuda").imported_modules[0].get_source()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are not deferred.")
+def test_the_annotations_of_a_definition_are_not_evaluated():
+    scope = {}
+    exec("def element(row: Index, *rest) -> Value: return row", scope)
+    assert [axis.var.name for axis in te.compute((2, 3), scope["element"]).op.axis] == ["row", "i1"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from tensorsched.tir.buffer import decl_buffer
 from tensorsched.tir.expr import Var
 
 ALIGNMENT = 16  # A kernel is compiled for whether this divides each integer and each address.
+_FROZEN_DICT: Any = getattr(builtins, "frozendict", ())  # Python 3.12 has none.
+_FLOATS = (float, np.floating)
 
 
 @dataclasses.dataclass
@@ -65,7 +68,9 @@ def key_of(value: Any) -> Any:
         return type(value), *map(key_of, value)
     if isinstance(value, constexpr):
         return key_of(value.value)
-    return type(value), value.hex() if isinstance(value, float) else value
+    if isinstance(value, _FROZEN_DICT):
+        return type(value), *map(key_of, value.items())
+    return type(value), float(value).hex() if isinstance(value, _FLOATS) else value
 
 
 @dataclasses.dataclass(frozen=True)

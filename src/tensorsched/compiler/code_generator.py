@@ -35,6 +35,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _OPERATORS |= {ast.USub: operator.neg, ast.UAdd: operator.pos}
 _OPERATORS |= {ast.Invert: operator.invert, ast.Not: syntax.negated}
+_CONVERSIONS: dict[str, Callable[[Any], str]] = {"r": repr, "s": str, "a": ascii}  # As in f"{x!r}".
 _PYTHON = (
     "abs all any bool divmod enumerate float getattr hasattr int isinstance len list pow reversed round "
     "sorted str sum tuple zip"
@@ -356,7 +357,9 @@ class _Function:
         return "".join(self.items(node.values))
 
     def visit_FormattedValue(self, node: ast.FormattedValue) -> str:
-        return format(self.visit(node.value), self.visit(node.format_spec) if node.format_spec else "")
+        value = self.visit(node.value)
+        value = _CONVERSIONS[chr(node.conversion)](value) if node.conversion >= 0 else value
+        return format(value, self.visit(node.format_spec) if node.format_spec else "")
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))

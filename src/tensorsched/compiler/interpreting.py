@@ -95,7 +95,7 @@ _MEANINGS.unpacked = _unpacked
 def as_python(source: Source) -> FunctionType:
     """The function rewritten, with its own file, lines, globals and closure."""
     function, tree = source.function, source.parse()
-    tree.decorator_list = []
+    tree.decorator_list, tree.type_params = [], []
     shadowed = {*function.__globals__, *function.__code__.co_varnames, *source.cells}
     tree.body = list(map(_Rewriter(shadowed).visit, tree.body))
     module: Any = ast.parse(f"def outer({', '.join([_HELPER, *source.cells])}): pass")

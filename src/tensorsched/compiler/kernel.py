@@ -98,7 +98,7 @@ class JITFunction(KernelInterface):
             raise TVMError(
                 f"{self.fn.__name__} cannot be launched with *args or **kwargs. Give it a tuple instead."
             )
-        return launcher.make_launcher(self.fn, self.constants, self._known, self._first_launch)
+        return launcher.make_launcher(self.source, self.constants, self._known, self._first_launch)
 
     @functools.cached_property
     def tensor_kernel(self) -> Any:

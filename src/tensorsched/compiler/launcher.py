@@ -6,11 +6,11 @@ addresses are left to the native checks, and whatever those refuse takes the lon
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
 from tensorsched.compiler.arguments import ALIGNMENT, key_of
+from tensorsched.compiler.source import Source
 from tensorsched.error import ArgumentError
 
 # Every name of its own starts with `_ts_`. The others are the kernel's parameters, which are identifiers.
@@ -60,13 +60,13 @@ def _other(value: Any) -> Any:
 
 
 def make_launcher(
-    function: Any, constants: Collection[str], known: dict[Any, Any], first: Callable[..., Any]
+    source: Source, constants: Collection[str], known: dict[Any, Any], first: Callable[..., Any]
 ) -> Any:
     """`known` has a call and a kernel for each key.
 
     `first(grid, values, options, key)` launches any other.
     """
-    signature = inspect.signature(function, follow_wrapped=False)
+    function, signature = source.function, source.signature
     names = list(signature.parameters)
     is_keyword = [each.kind is each.KEYWORD_ONLY for each in signature.parameters.values()]
     listed = [*names[: is_keyword.count(False)], *["*"] * any(is_keyword), *names[is_keyword.count(False) :]]

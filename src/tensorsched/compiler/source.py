@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import functools
 import inspect
 import itertools
 import re
 from collections.abc import Iterable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAliasType, get_args
 
 from tensorsched.error import TVMError
 from tensorsched.language import dtypes
 from tensorsched.language.constants import constexpr
+from tensorsched.te.define import unannotated
 
 
 class _Unchain(ast.NodeTransformer):
@@ -36,6 +38,10 @@ def is_constexpr(annotation: ast.expr) -> bool:
     return re.search(r"\bconstexpr\b", ast.unparse(annotation)) is not None
 
 
+def _cells_of(function: Any) -> dict[str, Any]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 class Source:
     def __init__(self, function: FunctionType) -> None:
         self.function, self.file = function, function.__code__.co_filename
@@ -45,7 +51,7 @@ class Source:
             raise TVMError(
                 f"@jit needs the source of {function.__name__}. Define it in a file or a notebook."
             ) from None
-        self.signature = inspect.signature(function, follow_wrapped=False)
+        self.signature = inspect.signature(unannotated(function), follow_wrapped=False)
 
     def parse(self) -> ast.FunctionDef:
         """A new tree, with the lines and columns of the file."""
@@ -70,11 +76,29 @@ class Source:
 
     @functools.cached_property
     def cells(self) -> dict[str, Any]:
-        return dict(zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True))
+        return _cells_of(self.function)
+
+    def _evaluated_annotations(self) -> dict[str, Any]:
+        """One that names something undefined stays as text, where Python would fail them all."""
+        with contextlib.suppress(NameError):
+            return self.function.__annotations__
+        scope, found = dict(self.function.__globals__), {}
+        for name, cell in _cells_of(self.function.__annotate__).items():
+            with contextlib.suppress(ValueError):  # It is not assigned yet.
+                scope[name] = cell.cell_contents
+        for each in ast.walk(self.tree.args):
+            if isinstance(each, ast.arg) and each.annotation:
+                found[each.arg] = ast.unparse(each.annotation)
+                with contextlib.suppress(NameError):
+                    found[each.arg] = eval(found[each.arg], scope)
+        return found
 
     def _meaning(self, annotation: Any) -> Any:
+        if isinstance(annotation, TypeAliasType):
+            with contextlib.suppress(NameError):
+                return self._meaning(annotation.__value__)
         if not isinstance(annotation, str):
-            return annotation
+            return constexpr if constexpr in get_args(annotation) else annotation  # As in `constexpr | None`.
         last = annotation.rpartition(".")[2]
         if last.startswith("constexpr"):
             return constexpr
@@ -92,6 +116,5 @@ class Source:
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
         """What each parameter's annotation stands for, if it may mean something here."""
-        return {
-            name: self._meaning(self.function.__annotations__.get(name)) for name in self.signature.parameters
-        }
+        evaluated = self._evaluated_annotations()
+        return {name: self._meaning(evaluated.get(name)) for name in self.signature.parameters}

@@ -7,6 +7,7 @@ import contextvars
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from tensorsched.arith import ZERO, Facts
@@ -110,9 +111,18 @@ def thread_axis(dom: Any = None, tag: str = "", name: str = "") -> IterVar:
     return IterVar(dom, name or tag, IterVar.ThreadIndex, tag)
 
 
+def unannotated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy to take the signature of. That evaluates annotations, which may name what is not defined."""
+    if not isinstance(function, FunctionType):
+        return function
+    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__, bare.__dict__ = function.__kwdefaults__, vars(function)
+    return bare
+
+
 def index_names(function: Callable[..., Any], rank: int, owner: str) -> list[str]:
     """The names that `function` gives to `rank` indices."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = inspect.signature(unannotated(function)).parameters.values()
     positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     required = sum(each.default is each.empty for each in positional)
     takes_any = any(each.kind is each.VAR_POSITIONAL for each in parameters)
