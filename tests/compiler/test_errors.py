@@ -197,3 +197,13 @@ def test_the_interpreter_prints_and_stops_at_breakpoints(capsys, monkeypatch):
     kernel[(2,)](np.array([1, 2], "int32"))
     assert seen == [(__file__, kernel.fn.__code__.co_firstlineno + 3, [2, 4])] * 2
     assert capsys.readouterr().out == "program 0: [2 4]\nprogram 1: [2 4]\n"
+
+
+def test_a_name_of_the_enclosing_function_that_is_assigned_too_late():
+    @ts.jit
+    def kernel():
+        tl.static_print(LATE)
+
+    with pytest.raises(ts.CompilationError, match="`LATE` is not assigned yet"):
+        kernel[(1,)]()
+    LATE = tl.constexpr(1)
