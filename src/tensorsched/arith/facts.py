@@ -60,14 +60,18 @@ class Facts(Simplifier):
             facts = facts.with_variable(variable, ZERO, Form.of(extent))
         return facts
 
+    def map_children(self, stmt: Stmt, visit: Callable[[Stmt, Self], Task[Stmt]]) -> Task[Stmt]:
+        """`walk.map_children`, where `visit` is also told what holds at the child."""
+        children = []
+        for child, inner in zip(stmt.children, self.inside(stmt), strict=True):
+            children.append((yield visit(child, inner)))
+        return stmt.with_children(children) if children else stmt
+
     def rewrite(self, root: Stmt, rule: Callable[[Any, Self], Stmt]) -> Stmt:
         """Apply `rule(statement, what holds at it)` to every statement, children first."""
 
         def visit(stmt: Stmt, facts: Self) -> Task[Stmt]:
-            children = []
-            for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
-                children.append((yield visit(child, inner)))
-            return rule(stmt.with_children(children) if children else stmt, facts)
+            return rule((yield from facts.map_children(stmt, visit)), facts)
 
         return run(visit(root, self))
 

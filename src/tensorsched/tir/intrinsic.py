@@ -35,6 +35,11 @@ class Op:
     def is_pure(self) -> bool:
         return self.attrs.get("TCallEffectKind", CallEffectKind.Opaque) <= CallEffectKind.Pure
 
+    @property
+    def is_lanewise(self) -> bool:
+        """Whether each lane of the result depends only on that lane of the operands."""
+        return bool(self.attrs.get("TVectorizable")) or self.name == "tir.if_then_else"
+
     def get_attr(self, key: str) -> Any:
         return self.attrs.get(key)
 

@@ -12,12 +12,11 @@ from tensorsched.tir import calls, operators
 from tensorsched.tir.axis import IterVar
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.dtype import INT32, DataType
-from tensorsched.tir.expr import TRUE, BufferLoad, Immediate, PrimExpr, Var, convert
+from tensorsched.tir.expr import BufferLoad, Immediate, PrimExpr, Var, convert
 from tensorsched.tir.operand import Operand
 from tensorsched.tir.reducer import as_tuple
 from tensorsched.tir.stmt import (
     NOTHING,
-    Allocate,
     AttrStmt,
     BufferStore,
     For,
@@ -27,6 +26,7 @@ from tensorsched.tir.stmt import (
     SeqStmt,
     Stmt,
     While,
+    allocated,
     as_stmt,
     stmt_list,
 )
@@ -201,7 +201,7 @@ class IRBuilder:
     def allocate(self, dtype: Any, shape: Any, name: str = "buf", scope: str = "") -> BufferVar:
         """Memory that lasts for the rest of the block."""
         buffer, span = decl_buffer(shape, dtype, name, scope=scope), user_span()
-        self.emit(lambda body: Allocate(buffer.data, buffer.dtype, buffer.shape, TRUE, body, span=span))
+        self.emit(lambda body: allocated(buffer, body, span))
         return BufferVar(self, buffer)
 
     def pointer(self, content_type: Any, name: str = "ptr", scope: str = "") -> BufferVar:

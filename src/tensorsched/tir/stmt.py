@@ -324,6 +324,11 @@ def sequence(statements: Iterable[Stmt]) -> Stmt:
     return SeqStmt(parts) if len(parts) > 1 else parts[0] if parts else NOTHING
 
 
+def allocated(buffer: Buffer, body: Stmt, span: Span | None = None) -> Stmt:
+    """`body`, with memory for `buffer` in the scope of its pointer."""
+    return Allocate(buffer.data, buffer.dtype, buffer.shape, TRUE, body, span=span)
+
+
 def guarded(condition: PrimExpr, body: Stmt) -> Stmt:
     """`body`, run only if `condition` holds."""
     if type(condition) is IntImm:

@@ -20,10 +20,10 @@ from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.operators import all_of, const, minimum
 from tensorsched.tir.stmt import (
     NOTHING,
-    Allocate,
     AllReduce,
     AttrStmt,
     Stmt,
+    allocated,
     guarded,
     is_thread_scope,
     sequence,
@@ -93,7 +93,7 @@ class _Reduction:
         buffers = [decl_buffer(size, value.dtype, "partials", scope="shared") for value in self.values]
         body = sequence(steps(lambda index: [buffer[index] for buffer in buffers]))
         for buffer in buffers:
-            body = Allocate(buffer.data, buffer.dtype, buffer.shape, TRUE, body)
+            body = allocated(buffer, body)
         return body
 
     def _across_warps(self, slot: Any) -> Iterator[Stmt]:

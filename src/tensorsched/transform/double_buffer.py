@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsched.tir.buffer import Buffer, decl_buffer
-from tensorsched.tir.expr import TRUE, BufferLoad, IntImm, PrimExpr
+from tensorsched.tir.expr import BufferLoad, IntImm, PrimExpr
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import (
@@ -24,6 +24,7 @@ from tensorsched.tir.stmt import (
     IfThenElse,
     SeqStmt,
     Stmt,
+    allocated,
     guarded,
     sequence,
 )
@@ -124,7 +125,7 @@ def _pipelined(loop: For) -> Stmt:
     work = in_slot(rewrite(loop.body, {Allocate: without, AttrStmt: without}), step)
     body = sequence([ahead(fetches), work, ahead(commits)])
     for buffer in registers:
-        body = Allocate(buffer.data, buffer.dtype, buffer.shape, TRUE, body)
+        body = allocated(buffer, body)
     first = guarded(loop.extent > 0, at(sequence(chosen.values()), const(0, loop.loop_var.dtype)))
     result = sequence([first, loop.replace(body=body)])
     for data, size in sizes.items():

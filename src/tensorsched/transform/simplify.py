@@ -63,10 +63,7 @@ def simplify_stmt(root: Stmt, facts: Facts) -> Stmt:
             return (yield visit(substitute_stmt(stmt.body, {stmt.loop_var: stmt.min}), facts))
         if kind is For and facts.bounds(stmt.extent)[1] <= 0:
             return NOTHING
-        children = []
-        for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
-            children.append((yield visit(child, inner)))
-        return _unless_idle(stmt.with_children(children)) if children else stmt
+        return _unless_idle((yield from facts.map_children(stmt, visit))) if stmt.children else stmt
 
     return run(visit(root, facts))
 

@@ -20,7 +20,7 @@ from tensorsched.tir.axis import THREAD_TAGS, IterVar, Range
 from tensorsched.tir.blocks import STAGES
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.calls import fragment_call
-from tensorsched.tir.expr import TRUE, BufferLoad, Call, PrimExpr, ProducerLoad, Var, is_call
+from tensorsched.tir.expr import TRUE, BufferLoad, Call, PrimExpr, ProducerLoad, Var
 from tensorsched.tir.operators import DIVISIONS, all_of, conjuncts, const
 from tensorsched.tir.stmt import (
     NOTHING,
@@ -182,7 +182,7 @@ class _Computation:
                     facts, indices
                 )
             if type(node) is Call:
-                return node.op.get_attr("TVectorizable") or is_call(node, "tir.if_then_else")
+                return node.op.is_lanewise
             return type(node) not in DIVISIONS or node.dtype.is_float or not node.reads
 
         combined = self.op.reduction.combiner.result if self.op.reduction is not None else ()

@@ -10,9 +10,9 @@ from tensorsched.tir.blocks import updated
 from tensorsched.tir.dtype import BOOL, DataType
 from tensorsched.tir.expr import TRUE, Call, PrimExpr, Var, is_call
 from tensorsched.tir.operators import reinterpret
-from tensorsched.tir.stmt import IfThenElse, LetStmt, Stmt, While, sequence
+from tensorsched.tir.stmt import IfThenElse, LetStmt, Stmt, While, allocated, sequence
 from tensorsched.tir.walk import rewrite
-from tensorsched.transform.machine.rewriting import integer_like, on_stack, temporary
+from tensorsched.transform.machine.rewriting import integer_like, temporary
 from tensorsched.transform.machine.unit import Function, Unit
 
 _NARROWEST = {"cuda": 16, "opencl": 32}  # The bits of a compare-and-swap.
@@ -55,7 +55,7 @@ class _Atomic:
             While(is_lost[0], LetStmt(expected, seen[0], LetStmt(found, swap, outcome))),
             self.finish(seen[0]),
         ]
-        return on_stack(seen, on_stack(is_lost, sequence(steps)))
+        return allocated(seen, allocated(is_lost, sequence(steps)))
 
     def lowered(self) -> Stmt:
         operation, dtype = self.operation.value, self.dtype

@@ -85,9 +85,6 @@ def outline_kernels(function: Function, unit: Unit) -> Function:
             return _launch(stmt, facts, unit)
         if _is_launch_attribute(stmt):
             return (yield visit(stmt.body, facts))
-        children = []
-        for child, inner in zip(stmt.children, facts.inside(stmt), strict=True):
-            children.append((yield visit(child, inner)))
-        return stmt.with_children(children)
+        return (yield from facts.map_children(stmt, visit))
 
     return function._replace(body=run(visit(function.body, function.facts)))

@@ -23,6 +23,7 @@ from tensorsched.tir.stmt import (
     IfThenElse,
     LetStmt,
     Stmt,
+    allocated,
     sequence,
 )
 from tensorsched.tir.traverse import post_order, rebuilt
@@ -32,7 +33,6 @@ from tensorsched.transform.machine.rewriting import (
     Rewriter,
     constant_stride,
     is_vector,
-    on_stack,
     temporary,
 )
 from tensorsched.transform.machine.storage import converted, stored_dtype
@@ -45,11 +45,8 @@ def _crosses_lanes(node: PrimExpr) -> bool:
 
 
 def _works_lane_by_lane(call: Call) -> bool:
-    elementwise = call.op.get_attr("TVectorizable") or call.op.name in (
-        "tir.if_then_else",
-        "tir.warp_shuffle",
-    )
-    return elementwise or not any(map(is_vector, (call, *call.args)))
+    is_scalar = not any(map(is_vector, (call, *call.args)))
+    return is_scalar or call.op.is_lanewise or is_call(call, "tir.warp_shuffle")
 
 
 class _Lanes:
@@ -169,7 +166,7 @@ class _Lanes:
 
     def split(self, stmt: Any, facts: Facts) -> Stmt:
         if type(stmt) is LetStmt and is_vector(stmt.var):
-            return on_stack(
+            return allocated(
                 self.array(stmt.var), sequence([self.define(stmt.var, stmt.value, facts), stmt.body])
             )
         if type(stmt) is BufferStore and is_vector(stmt.value):

@@ -25,10 +25,20 @@ from tensorsched.tir.expr import (
 )
 from tensorsched.tir.guards import Guard, Placement
 from tensorsched.tir.operators import const, logical_not
-from tensorsched.tir.stmt import BufferStore, Evaluate, For, IfThenElse, LetStmt, Stmt, While, sequence
+from tensorsched.tir.stmt import (
+    BufferStore,
+    Evaluate,
+    For,
+    IfThenElse,
+    LetStmt,
+    Stmt,
+    While,
+    allocated,
+    sequence,
+)
 from tensorsched.tir.traverse import post_order, rebuilt
 from tensorsched.tir.walk import rewrite
-from tensorsched.transform.machine.rewriting import Bindings, on_stack, temporary, with_bindings, zero
+from tensorsched.transform.machine.rewriting import Bindings, temporary, with_bindings, zero
 from tensorsched.transform.machine.unit import Function, Unit
 
 _LARGEST_TREE = 48  # Nodes.
@@ -103,7 +113,7 @@ def name_nodes(stmt: Any, chosen: set[int]) -> Stmt:
     running = temporary("running", INT32)
     step = IfThenElse(stmt.condition, stmt.body, BufferStore(running, const(0), [const(0)]))
     loop = While(running[0] != 0, with_bindings(namer.bindings, step))
-    return on_stack(running, sequence([BufferStore(running, const(1), [const(0)]), loop]))
+    return allocated(running, sequence([BufferStore(running, const(1), [const(0)]), loop]))
 
 
 def _worth_naming(stmt: Stmt, largest_repeat: int) -> set[int]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsched.tir.expr import Broadcast, Call, PrimExpr, Ramp, Shuffle, Var, is_call
+from tensorsched.tir.expr import Broadcast, Call, PrimExpr, Ramp, Shuffle, Var
 from tensorsched.tir.stmt import BufferStore, LetStmt, Stmt, sequence
 from tensorsched.tir.traverse import fold_expr, post_order
 from tensorsched.tir.walk import free_variables, rewrite
@@ -19,7 +19,7 @@ def _is_lanewise(lanes: int, *roots: PrimExpr) -> bool:
     return all(
         node.dtype.lanes == lanes
         and type(node) is not Shuffle
-        and (type(node) is not Call or node.op.get_attr("TVectorizable") or is_call(node, "tir.if_then_else"))
+        and (type(node) is not Call or node.op.is_lanewise)
         for node in post_order(*roots, enter=is_vector)
     )
 

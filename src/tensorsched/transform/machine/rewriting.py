@@ -8,7 +8,6 @@ from typing import Any
 from tensorsched.tir.buffer import Buffer
 from tensorsched.tir.dtype import HANDLE, INT64, DataType
 from tensorsched.tir.expr import (
-    TRUE,
     Add,
     Broadcast,
     Call,
@@ -23,7 +22,7 @@ from tensorsched.tir.expr import (
     convert,
 )
 from tensorsched.tir.operators import cast, const, fold, multiply
-from tensorsched.tir.stmt import Allocate, For, LetStmt, Stmt, same_items
+from tensorsched.tir.stmt import For, LetStmt, Stmt, same_items
 from tensorsched.tir.traverse import post_order
 from tensorsched.tir.walk import rewrite
 from tensorsched.transform.machine.unit import Function
@@ -71,12 +70,8 @@ def flat_buffer(data: Var, dtype: DataType) -> Buffer:
 
 
 def temporary(name: str, dtype: DataType, count: int = 1) -> Buffer:
-    """A few elements on the stack, to be given to `on_stack`."""
+    """A few elements on the stack, to be given to `allocated`."""
     return Buffer(Var(name, PointerType(dtype, "stack")), dtype, (convert(count),), name)
-
-
-def on_stack(buffer: Buffer, body: Stmt) -> Stmt:
-    return Allocate(buffer.data, buffer.dtype, buffer.shape, TRUE, body)
 
 
 def integer_like(dtype: DataType, kind: str = "uint", bits: int = 0) -> DataType:
