@@ -232,6 +232,16 @@ def test_failures_stop_later_launches(scale, driver, size, threads, message):
     assert driver.launches == driver.scratches == 0
 
 
+def test_misaligned_arrays_are_copied_in_and_out(make, driver):
+    program = make.scaling("cuda")
+    first, second, *scalars = program.signature.parameters
+    parameters = (first._replace(alignment=16), second._replace(alignment=16), *scalars)
+    scale = Module([program._replace(signature=program.signature._replace(parameters=parameters))])
+    a, b = pair(A)[0], pair(0 * A)[0]
+    scale(*(nd.NDArray(x.address + 4, [98], x.dtype, x.device, x) for x in (a, b)), 2.0, 32)
+    assert b.numpy().tolist() == [0, *(2 * A[1:99]), 0] and driver.scratches == 0
+
+
 def test_dynamic_shared_memory(make, driver):
     def with_shared(size):
         program = make.scaling("cuda")

@@ -13,6 +13,7 @@ from tensorsched.runtime.native.records import (
     Refusal,
     Site,
     View,
+    is_misaligned,
     nanoseconds,
 )
 from tensorsched.runtime.native.words import Words, c, invoke
@@ -112,7 +113,7 @@ def check_array(call: Call, parameter: Parameter, view: View) -> int:
         return 0
     if not view.data:
         return Refusal.NO_DATA
-    if view.data & parameter.alignment - 1:
+    if is_misaligned(parameter, view):
         if call.plan.device_type != CUDA or is_pointer or parameter.strides:
             return Refusal.ALIGNMENT
         call.is_misaligned = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorsched.abi import TensorMap
-from tensorsched.runtime.native.records import SIZES, THREADS, Call, Failure, Site, fail
+from tensorsched.runtime.native.records import SIZES, THREADS, Call, Failure, Site, fail, is_misaligned
 from tensorsched.runtime.native.words import Record, Words, c, int32, narrow_float
 
 DRIVER_FUNCTIONS = (
@@ -128,7 +128,7 @@ def realign(call: Call, is_done: int) -> None:
         parameter = call.plan.parameters.at(position)
         view = call.views.at(position)
         size = view.end - view.begin
-        if size and view.data & parameter.alignment - 1:
+        if size and is_misaligned(parameter, view):
             if not is_done:
                 call.slots[position] = allocate_memory(call, size)
             copy = call.slots[position]

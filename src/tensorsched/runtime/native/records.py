@@ -141,6 +141,10 @@ class Call(Record):
     is_misaligned: int  # Whether kernels must work on a copy of some array.
 
 
+def is_misaligned(parameter: Parameter, view: View) -> bool:
+    return view.data & parameter.alignment - 1 != 0
+
+
 def fail(call: Call, failure: int, subject: int, value: int) -> int:
     """Report a failure, unless another thread of the call already has."""
     if replace(call.status, 0, failure):
