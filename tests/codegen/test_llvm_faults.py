@@ -36,6 +36,19 @@ def test_signs_taken_from_a_high_vector_register():
     ts.testing.check(s, [A, I, B], seed=422)
 
 
+def test_assembly_is_that_of_the_code_without_short_masks():
+    source = """define i8 @signs(<8 x i32> %x, <4 x i64> %wide, ptr %out) {
+        %negative = icmp slt <8 x i32> %x, zeroinitializer
+        %bits = bitcast <8 x i1> %negative to i8
+        %magnitude = call <4 x i64> @llvm.abs.v4i64(<4 x i64> %wide, i1 false)
+        store <4 x i64> %magnitude, ptr %out
+        ret i8 %bits
+    }"""
+    processor = "x86_64-unknown-linux-gnu", "skylake-avx512"
+    usual, without = (llvm.Compiled(source, *processor, features) for features in ("", "-avx512vl"))
+    assert usual.assembly() == without.assembly()
+
+
 def test_code_that_the_slp_vectorizer_makes_invalid():
     A = te.placeholder((3, 5), "float64", "A")
     B = te.compute((6, 8), lambda i, j: A[(i - 1) % 3, te.max(te.min(j - 1, 4), 0)] * 1.5, name="B")

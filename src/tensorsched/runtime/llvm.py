@@ -160,6 +160,7 @@ class Compiled:
             return str(module)
 
     def assembly(self) -> str:
+        self.object_code()  # It may give up a feature, and the text must be that of the code which runs.
         with self._optimised() as (module, machine):
             return str(machine.emit_assembly(module))
 
