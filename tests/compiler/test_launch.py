@@ -271,3 +271,13 @@ def test_conversions_in_formatted_strings(capsys):
 
     show[(1,)]("a")
     assert capsys.readouterr().out == "MODE='a'  'a' a\n"
+
+
+def test_zeros_of_either_sign_from_two_branches():
+    @ts.jit
+    def invert(out):
+        i = tl.program_id(0)
+        tl.store(out + i, 1 / tl.cast(0.0 if i == 0 else -0.0, tl.float32))
+
+    invert[(2,)](out := np.zeros(2, "float32"))
+    assert out.tolist() == [math.inf, -math.inf]

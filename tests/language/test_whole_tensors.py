@@ -272,3 +272,13 @@ def test_arguments_are_checked_even_after_a_good_call(argument, message):
         kernel(argument)
     with pytest.raises(ts.TVMError, match="has no grid"):
         kernel[(1,)]
+
+
+def test_slices_past_the_end_and_numpy_indices(jit):
+    @jit
+    def last_row(x: Whole, out: Whole):
+        assert x[10:].shape == [0, 3]
+        out[:] = x[np.int64(-1)]
+
+    x = random(4, 3)
+    np.testing.assert_array_equal(last_row(x, random(3)), x[-1])

@@ -46,6 +46,8 @@ def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, tensor) or isinstance(b, tensor):
         return type(a) is type(b) and a.expr is b.expr and (a.shape, a.dtype) == (b.shape, b.dtype)
+    if is_number(a):
+        return repr(a) == repr(b)  # 0.0 equals -0.0.
     return type(a) is type(b) and bool(a is b or a == b)
 
 

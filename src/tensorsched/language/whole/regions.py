@@ -219,12 +219,13 @@ def _box(x: Tensor, key: Any) -> tuple[list[Any], list[Any], list[Any]]:
             continue
         whole = x.shape[len(offsets)]
         ends = (each.start, each.stop) if isinstance(each, slice) else (each, None)
-        start, stop = (whole + end if isinstance(end, int) and end < 0 else end for end in ends)
+        start, stop = (int(end) if isinstance(end, np.integer) else end for end in ends)
+        start, stop = (whole + end if isinstance(end, int) and end < 0 else end for end in (start, stop))
         start, stop = 0 if start is None else start, whole if stop is None else stop
         if all(isinstance(end, int) for end in (start, stop, whole)):
             if not isinstance(each, slice) and not 0 <= start < whole:
                 raise refusal(f"The index {each} is outside an axis of extent {whole}.")
-            start, stop = max(min(start, whole), 0), max(min(stop, whole), start, 0)
+            start, stop = (max(min(end, whole), 0) for end in (start, max(start, stop)))
         offsets.append(start)
         extents.append(stop - start if isinstance(each, slice) else 1)
         shape += extents[-1:] * isinstance(each, slice)
