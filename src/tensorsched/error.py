@@ -51,6 +51,11 @@ class InternalError(TVMError):
     """A fault in tensorsched itself."""
 
 
+def refusal(message: str) -> TVMError:
+    """An error about the line of the user's program that is running."""
+    return TVMError(located(message, user_span()))
+
+
 def call_user[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     """Call a user's callback. What it raises reaches the user untouched."""
     try:

@@ -41,7 +41,7 @@ class Product(NamedTuple):
 
 
 # Any other expression is an opaque atom, known only by an interval.
-Atom = PrimExpr | Compound | Product
+type Atom = PrimExpr | Compound | Product
 
 
 def factors_of(atom: Atom) -> list[Atom]:

@@ -9,7 +9,7 @@ from tensorsched.arith.form import ZERO, Atom, Compound, Form, Product, factors_
 from tensorsched.limits import MAX_ELEMENTS
 from tensorsched.tir.expr import FloorDiv, FloorMod, Max, Min, SizeVar, Var
 
-Interval = tuple[int, int]  # Both ends belong to it.
+type Interval = tuple[int, int]  # Both ends belong to it.
 _PROOF_STEPS = 12
 
 

@@ -22,9 +22,9 @@ from tensorsched.tir.operators import const
 from tensorsched.tir.stmt import Evaluate, For, ForKind, IfThenElse, Stmt, While, sequence
 from tensorsched.tir.walk import bound_variable, statements, substitute_stmt
 
-Variables = dict[str, Any]
-Enter = Callable[[Variables], None]
-RunBody = Callable[[], Variables]
+type Variables = dict[str, Any]
+type Enter = Callable[[Variables], None]
+type RunBody = Callable[[], Variables]
 _AROUND_LOOP = "{} before this loop and {} after its body"
 
 

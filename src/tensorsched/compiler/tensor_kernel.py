@@ -52,9 +52,8 @@ class TensorKernel:
             name for name, each in self.annotations.items() if isinstance(each, Tensor | dtypes.dtype)
         ]
         self.compiled: dict[Any, Module] = {}
-        self._last: Module | None = (
-            None  # Kept if there are no constants, as its own checks then tell if it fits.
-        )
+        # Kept if there are no constants, as its own checks then tell if it fits.
+        self._last: Module | None = None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Module | None:
         if self._last is not None and not keywords:

@@ -33,7 +33,7 @@ from tensorsched.tir.traverse import fold_expr
 
 _SPACING = 44  # Each array has 2 ** 44 addresses of its own, with its first element in their middle.
 _MEMORY = Var("memory", HANDLE)  # It is indexed by address.
-Scope = Mapping[Var, Array]
+type Scope = Mapping[Var, Array]
 
 
 class Region(NamedTuple):

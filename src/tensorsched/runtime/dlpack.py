@@ -17,7 +17,7 @@ from tensorsched.tir.dtype import DataType
 
 # What native code is told of an argument: the address of its DLTensor (for a scalar, its word), whether it is
 # read-only, the stream to run on or 0, and whatever must stay alive meanwhile.
-Loan = tuple[int, int, int, Any]
+type Loan = tuple[int, int, int, Any]
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 3: "handle", 4: "bfloat", 5: "complex", 6: "bool"}
 _KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}

@@ -44,9 +44,8 @@ def _on_cuda(call: Callable[[], Any], count: int) -> list[float]:
     stream, flush = stream or cupy.cuda.get_current_stream().ptr, cupy.cuda.Memory(_FLUSH_BYTES)
     pairs = [(cupy.cuda.Event(), cupy.cuda.Event()) for _ in range(count)]
     for start, end in pairs:
-        runtime.memsetAsync(
-            flush.ptr, 0, _FLUSH_BYTES, stream
-        )  # It also keeps the GPU busy as the call is queued.
+        # The flush also keeps the GPU busy as the call is queued.
+        runtime.memsetAsync(flush.ptr, 0, _FLUSH_BYTES, stream)
         runtime.eventRecord(start.ptr, stream)
         call()
         runtime.eventRecord(end.ptr, stream)

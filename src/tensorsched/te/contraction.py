@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorsched.error import refusing
+from tensorsched.error import refusal, refusing
 from tensorsched.te import laws
-from tensorsched.te.define import refusal
 from tensorsched.tir.dtype import FLOAT32, FLOAT_FORMATS, INT32, DataType
 from tensorsched.tir.expr import Add, Cast, Mul, PrimExpr
 from tensorsched.tir.operators import cast, is_const

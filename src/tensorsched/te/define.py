@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from tensorsched.arith import ZERO, Facts
-from tensorsched.error import TVMError, located, refusing, user_span
+from tensorsched.error import refusal, refusing
 from tensorsched.limits import MAX_ELEMENTS, MAX_RANK
 from tensorsched.te.operation import ComputeOp, ExternOp, Operation, PlaceholderOp, ScanOp
 from tensorsched.te.tensor import Tensor
@@ -25,11 +25,6 @@ from tensorsched.tir.traverse import post_order
 
 VIRTUAL_TAGS = ("vthread", "cthread", "vthread.x", "vthread.y", "vthread.z")
 _tag: contextvars.ContextVar[str] = contextvars.ContextVar("tag", default="")
-
-
-def refusal(message: str) -> TVMError:
-    """An error about the line of the user's program that is running."""
-    return TVMError(located(message, user_span()))
 
 
 @contextlib.contextmanager

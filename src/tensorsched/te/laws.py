@@ -17,7 +17,7 @@ from tensorsched.tir.operators import all_of, is_const
 if TYPE_CHECKING:
     from tensorsched.te.stage import Stage
 
-State = Sequence[Any]  # A value of the reference evaluator for each slot of the reducer.
+type State = Sequence[Any]  # A value of the reference evaluator for each slot of the reducer.
 _SAMPLES = 128
 
 

@@ -15,7 +15,7 @@ from tensorsched.tir.expr import PrimExpr, ProducerLoad, Reduce
 from tensorsched.tir.stmt import Stmt
 from tensorsched.tir.traverse import post_order, touches_memory
 
-Shape = Sequence[PrimExpr]
+type Shape = Sequence[PrimExpr]
 
 
 class Operation:

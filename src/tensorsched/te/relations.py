@@ -49,7 +49,7 @@ class Fuse(NamedTuple):
         return False
 
 
-Relation = Split | Fuse
+type Relation = Split | Fuse
 
 
 class Tail(NamedTuple):

@@ -8,9 +8,8 @@ from typing import Any
 import networkx
 
 from tensorsched import paths
-from tensorsched.error import refusing
+from tensorsched.error import refusal, refusing
 from tensorsched.te import dataflow
-from tensorsched.te.define import refusal
 from tensorsched.te.operation import ComputeOp, ExternOp, Operation, ScanOp
 from tensorsched.te.rolling import Softmax
 from tensorsched.te.script import Script, Step, primitive

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorsched import te
-from tensorsched.error import TVMError, located, user_span
+from tensorsched.error import refusal
 from tensorsched.paths import lazy_names
 from tensorsched.tir import operators
 from tensorsched.tir.dtype import DataType
@@ -59,12 +59,10 @@ class Tensor(Operand):
 
     def __call__(self, *indices: Any) -> PrimExpr:
         if len(indices) != self.ndim:
-            message = f"{self.name} has {self.ndim} axes, but is given {len(indices)} indices."
-            raise TVMError(located(message, user_span()))
+            raise refusal(f"{self.name} has {self.ndim} axes, but is given {len(indices)} indices.")
         for index in indices:
             if isinstance(index, slice) or not convert(index).dtype.is_integer:
-                message = f"{self.name} is indexed by `{index}`, but an index must be one integer."
-                raise TVMError(located(message, user_span()))
+                raise refusal(f"{self.name} is indexed by `{index}`, but an index must be one integer.")
         return ProducerLoad(self, indices)
 
     def __getitem__(self, indices: Any) -> Any:

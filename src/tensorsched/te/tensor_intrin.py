@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorsched.error import refusing
-from tensorsched.te.define import refusal
+from tensorsched.error import refusal, refusing
 from tensorsched.te.operation import ComputeOp, PlaceholderOp
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.buffer import Buffer, decl_buffer

@@ -21,7 +21,7 @@ from tensorsched.tir.stmt import BufferStore, Stmt, same_items, statement
 from tensorsched.tir.traverse import touches_memory
 from tensorsched.tir.walk import expressions, statements
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 AXES = tuple(Var("jih"[n] if n < 3 else f"axis{n}") for n in range(MAX_RANK))
 DEPTH = Var("k")  # The axis that a `Gemm` sums over.
 ANY_AXIS = frozenset([*AXES, DEPTH])

@@ -44,7 +44,7 @@ class Guard:
         return [guard.condition if guard.holds else logical_not(guard.condition) for guard in path]
 
 
-Outcomes = Callable[[PrimExpr], Sequence[bool | None] | None]
+type Outcomes = Callable[[PrimExpr], Sequence[bool | None] | None]
 
 
 def lazy_outcomes(node: PrimExpr) -> Sequence[bool | None] | None:

@@ -31,7 +31,7 @@ from tensorsched.tir.stmt import (
     stmt_list,
 )
 
-Wrapper = Callable[[Stmt], Stmt]  # Makes a statement of its body.
+type Wrapper = Callable[[Stmt], Stmt]  # Makes a statement of its body.
 
 _LOOP_KINDS = {
     "serial": ForKind.SERIAL,

@@ -14,7 +14,7 @@ from tensorsched.tir.stmt import BufferRealize, BufferStore, Stmt, as_stmt
 from tensorsched.tir.traverse import Task, post_order, rebuilt, run, substitute_expr
 from tensorsched.tir.walk import map_children
 
-Callback = Callable[[Any], Any]
+type Callback = Callable[[Any], Any]
 
 
 def _as_node(node: Any) -> Any:

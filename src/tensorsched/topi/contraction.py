@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tensorsched import te, tir
-from tensorsched.te.define import refusal
+from tensorsched.error import refusal
 from tensorsched.te.tensor import Tensor
 from tensorsched.topi.utils import (
     axis_numbers,
@@ -20,7 +20,7 @@ from tensorsched.topi.utils import (
     updated,
 )
 
-Labels = Sequence[Hashable]
+type Labels = Sequence[Hashable]
 
 
 def contract(

@@ -7,7 +7,7 @@ import numbers
 from typing import Any
 
 from tensorsched import tir
-from tensorsched.te.define import refusal
+from tensorsched.error import refusal
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.expr import Immediate
 from tensorsched.tir.operators import cast

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsched import tir
-from tensorsched.te.define import refusal
+from tensorsched.error import refusal
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.reducer import as_tuple
 from tensorsched.topi import tag

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorsched import te
 from tensorsched.arith import Facts
-from tensorsched.te.define import refusal
+from tensorsched.error import refusal
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.expr import IntImm, convert
 from tensorsched.tir.operators import ceildiv, unravel

@@ -14,7 +14,7 @@ from tensorsched.tir.intrinsic import register_op_attr
 from tensorsched.tir.traverse import rewrite_expr
 from tensorsched.tir.walk import map_expressions
 
-Rule = Callable[[Call], Any]
+type Rule = Callable[[Call], Any]
 
 _rules: dict[str, dict[str, tuple[int, Rule]]] = {}  # With their levels, by target and then by intrinsic.
 

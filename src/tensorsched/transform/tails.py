@@ -227,7 +227,7 @@ def _version(stmt: Any, facts: Facts, settled: frozenset[Form], in_kernel: bool)
 
 
 # For each buffer, or for None and any other effect, forms that are not negative whenever it is written.
-Needs = dict[Var | None, list[Form]]
+type Needs = dict[Var | None, list[Form]]
 
 
 def _either(parts: Iterable[Needs]) -> Needs:

@@ -20,7 +20,7 @@ from tensorsched.transform.machine.calls import EXTERNAL_CALLS
 from tensorsched.transform.machine.rewriting import integer_like
 
 Level = IntEnum("Level", "CHOICE OR AND BITS COMPARISON SUM PRODUCT UNARY ATOM")
-Code = tuple[str, Level]
+type Code = tuple[str, Level]
 
 # Each with its level, and the least that its operands may have without brackets.
 _OPERATORS: dict[Any, tuple[str, Level, Level]] = {

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorsched import te, tir, topi
+from tensorsched.error import refusal
 from tensorsched.language import dtypes
 from tensorsched.language.whole import regions
 from tensorsched.language.whole.regions import defined, least_valid, operand, static_shape
-from tensorsched.language.whole.values import Size, Tensor, as_expr, as_size, recorder, refusal
+from tensorsched.language.whole.values import Size, Tensor, as_expr, as_size, recorder
 from tensorsched.te.broadcast import broadcast, broadcast_load, broadcast_shape
 from tensorsched.tir import maths, operators
 from tensorsched.tir.expr import PrimExpr

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from tensorsched import te
 from tensorsched.arith import ZERO, Facts
-from tensorsched.language.whole.values import Size, Storage, Tensor, refusal
+from tensorsched.error import refusal
+from tensorsched.language.whole.values import Size, Storage, Tensor
 from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import all_of
 
@@ -74,8 +75,7 @@ class Recorder:
         if (value := getattr(self.simplified(expr), "value", None)) is None or isinstance(value, PrimExpr):
             raise refusal(
                 f"`{expr}` is known only at the call, so Python cannot branch or count on it. Use tl.loop "
-                "for a "
-                "loop, tl.minimum or tl.maximum for a bound, and tl.where for a choice."
+                "for a loop, tl.minimum or tl.maximum for a bound, and tl.where for a choice."
             )
         return value
 
@@ -131,7 +131,7 @@ class Recorder:
             if old is not value and value is not index and is_live and not is_stale:
                 raise refusal(
                     f"`{name}` is given a new value in this tl.loop, which the next iteration would not "
-                    "see. For a "
-                    f"tensor write `{name}[:] = ...`, and work out a number from the loop's variable."
+                    f"see. For a tensor write `{name}[:] = ...`, and work out a number from the loop's "
+                    "variable."
                 )
         self.ended.add(variable)

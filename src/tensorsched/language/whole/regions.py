@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tensorsched import te, topi
+from tensorsched.error import refusal
 from tensorsched.language.whole.recording import Region
-from tensorsched.language.whole.values import Size, Tensor, as_expr, as_size, recorder, refusal
+from tensorsched.language.whole.values import Size, Tensor, as_expr, as_size, recorder
 from tensorsched.te.reference import from_stored
 from tensorsched.tir import operators
 from tensorsched.tir.expr import PrimExpr, Var
@@ -50,10 +51,8 @@ def _require_static(x: Tensor) -> None:
     if any(isinstance(extent, Size) for extent in x.shape):
         raise refusal(
             f"Dynamic shape tensors are not allowed as operation operands, and {x.storage.name} has a "
-            "DYNAMIC "
-            "extent. Make it STATIC, or walk it with tl.loop, take each piece with tl.view and put the "
-            "result in "
-            "place with tl.assemble."
+            "DYNAMIC extent. Make it STATIC, or walk it with tl.loop, take each piece with tl.view and put "
+            "the result in place with tl.assemble."
         )
 
 
@@ -154,14 +153,12 @@ def reshape(input: Tensor, shape: Any, *, valid_shape: Any = None, inplace: bool
     if not inplace and any(isinstance(each, Size) for each in (*sizes, *input.shape)):
         raise refusal(
             "reshape() requires integer shape when using non-inplace reshape. Pass inplace=True, which "
-            "copies "
-            "nothing, or reshape a tl.view of constant shape."
+            "copies nothing, or reshape a tl.view of constant shape."
         )
     if inplace and input.origin is not None:
         raise refusal(
             "Reshape(Inplace=true) is not supported for tensors derived from dynamic view. Leave out "
-            "inplace, or "
-            "reshape the whole tensor in place first and take the view of that."
+            "inplace, or reshape the whole tensor in place first and take the view of that."
         )
     volume = math.prod(own, start=as_expr(1))
     if rest := [n for n, each in enumerate(extents) if operators.is_const(each, -1)][:1]:

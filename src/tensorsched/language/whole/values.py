@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorsched.error import TVMError, located, user_span
+from tensorsched.error import refusal
 from tensorsched.language import builder, dtypes
 from tensorsched.tir import operators
 from tensorsched.tir.expr import IntImm, PrimExpr
@@ -19,10 +19,6 @@ class Extent(enum.Enum):
 
 
 DYNAMIC, STATIC = Extent.DYNAMIC, Extent.STATIC
-
-
-def refusal(message: str) -> TVMError:
-    return TVMError(located(message, user_span()))
 
 
 def recorder() -> Any:

@@ -25,7 +25,7 @@ from tensorsched.tir.traverse import rebuilt, touches_memory
 register_op_attr("tir.fault", "TCallEffectKind", CallEffectKind.ReadState)
 
 
-Limits = Callable[[Tensor], Sequence[PrimExpr]]  # For each axis, the first index that may not be read.
+type Limits = Callable[[Tensor], Sequence[PrimExpr]]  # For each axis, the first index that may not be read.
 
 
 class Requirement(NamedTuple):

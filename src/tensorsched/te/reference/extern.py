@@ -21,7 +21,7 @@ from tensorsched.tir.dtype import INT32
 from tensorsched.tir.expr import Call, Immediate, Var, is_call
 from tensorsched.tir.traverse import Task, run
 
-Scope = Mapping[Any, Any]
+type Scope = Mapping[Any, Any]
 _SHARED = object()  # In the scope of a kernel: the shared memory of each of its blocks.
 
 

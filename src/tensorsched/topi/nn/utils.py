@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsched.te.define import refusal
+from tensorsched.error import refusal
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.reducer import as_tuple
 from tensorsched.topi.utils import get_const_tuple, misfit, simplify

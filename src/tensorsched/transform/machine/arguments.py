@@ -163,8 +163,7 @@ def bind_arguments(func: PrimFunc, unit: Unit, language: str) -> None:
         elif not operators.is_const(buffer.elem_offset, 0):
             raise TVMError(
                 f"The argument {buffer.name} cannot have the elem_offset {buffer.elem_offset}: it would "
-                "reach "
-                "outside the array. Pass a slice of the array instead."
+                "reach outside the array. Pass a slice of the array instead."
             )
         is_output = buffer.data in written or parameter in written
         described.append(

@@ -27,8 +27,8 @@ from tensorsched.tir.traverse import post_order
 from tensorsched.tir.walk import rewrite
 from tensorsched.transform.machine.unit import Function
 
-Rule = Callable[[Any, list[Any]], Any]
-Bindings = list[tuple[Var, PrimExpr]]
+type Rule = Callable[[Any, list[Any]], Any]
+type Bindings = list[tuple[Var, PrimExpr]]
 
 
 class Rewriter:

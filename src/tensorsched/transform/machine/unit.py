@@ -76,9 +76,7 @@ class Unit:
     def __init__(self, name: str, target: Target, vector_bytes: Callable[[], int]) -> None:
         self.name, self.target = name, target
         self.arch = target.arch  # What the kernels' instructions need, if not just any GPU.
-        self.vector_bytes = (
-            vector_bytes  # Of the host's registers. It is slow to find out, and seldom needed.
-        )
+        self.vector_bytes = vector_bytes  # Of the host's registers: slow to find out, and seldom needed.
         self.functions: list[Function] = []  # The entry comes first.
         self.kernels: list[str] = []  # Their names, in the order of their numbers.
         self.signature = abi.Signature((), 0)
