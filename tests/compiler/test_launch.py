@@ -193,6 +193,7 @@ def test_cuda_code_moves_sixteen_bytes_at_once_where_it_can():
         assert "st.global.v4" in wide.asm["ptx"] and 8 <= wide.n_regs < 64
 
 
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="The syntax is Python 3.15's.")
 @pytest.mark.parametrize("interpret", [False, True])
 def test_a_kernel_with_lazy_imports_and_unpacking_in_a_comprehension(tmp_path, interpret):
     (tmp_path / "program.py").write_text(
