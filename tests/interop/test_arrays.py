@@ -1,7 +1,9 @@
 import concurrent.futures
+import pickle
 import subprocess
 import sys
 
+import cloudpickle
 import ml_dtypes
 import numpy as np
 import pytest
@@ -73,6 +75,23 @@ def test_any_number_of_arrays():
     assert_array_equal(total(x, x, x), x * 3)
 
 
+def test_any_keywords():
+    difference = ts.op(lambda **named: named["a"] - named["b"])
+    assert_array_equal(difference(b=np.ones(2), a=np.zeros(2)), [-1, -1])
+
+
+def test_one_operator_inside_another():
+    assert_array_equal(ts.op(lambda X: scaled.__wrapped__(X) + 1)(np.ones(2)), [3, 3])
+    with pytest.raises(ts.TVMError, match=r"scaled takes NumPy .* is given TE tensors.*__wrapped__"):
+        ts.op(lambda X: scaled(X) + 1)(np.ones(2))
+
+
+def test_cloudpickle_sends_an_operator_that_has_run():
+    twice, x = ts.op(lambda X: X * 2), np.ones(2)
+    twice(x)
+    assert_array_equal(pickle.loads(cloudpickle.dumps(twice))(x), x * 2)
+
+
 def test_a_scan():
     @ts.op
     def running_sum(X):
@@ -96,6 +115,10 @@ def test_refusals():
         scaled(ts.nd.array(np.ones(3)))
     with pytest.raises(ts.TVMError, match="X of scaled is object"):
         scaled(np.array([None]))
+    with pytest.raises(ts.TVMError, match=r"shape \[n\], which must be made of constants"):
+        ts.op(lambda X: te.compute((te.var("n"),), lambda i: X[0]))(np.ones(3))
+    with pytest.raises(ts.TVMError, match="as float32x4, which arrays lack"):
+        ts.op(lambda X: te.compute(X.shape, lambda i: X[i].astype("float32x4")))(np.ones(3))
 
 
 @pytest.mark.gpu

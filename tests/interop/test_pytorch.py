@@ -1,14 +1,18 @@
 import concurrent.futures
 import functools
+import io
+import pickle
 import re
 import runpy
 import traceback
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import tensorsched as ts
@@ -258,6 +262,37 @@ def test_a_first_call_where_dynamo_gave_up():
     agrees(torch.compile(lambda x: uncompiled(x + 1), backend="eager"), lambda x: (x + 1) ** 3, *leaves(3))
 
 
+def test_each_operator_has_its_own_limit_of_compilations():
+    for n in range(torch._dynamo.config.recompile_limit + 1):
+        shifted = ts.torch_op(functools.partial(lambda n, X: X + n, n))
+        assert torch.compile(shifted, fullgraph=True, backend="eager")(torch.zeros(1)) == n
+
+
+def test_a_module_that_holds_an_operator_is_saved_and_loaded():
+    model, file = torch.nn.Module(), io.BytesIO()
+    model.operator = scaled
+    torch.save(model, file)
+    file.seek(0)
+    assert torch.load(file, weights_only=False).operator is scaled
+
+
+def test_cloudpickle_sends_an_operator_that_has_run():
+    cube, (x,) = ts.torch_op(lambda X: X * X * X), leaves(3)
+    cube(x)
+    copy = pickle.loads(cloudpickle.dumps(cube))
+    agrees(compiled(copy)[0], lambda x: x**3, x)
+    assert len(copy.backward_tensors(x)) == 3
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # PyTorch uses it for dual tensors.
+def test_a_tangent_is_refused_and_not_lost():
+    x = torch.ones(3)
+    with forward_ad.dual_level():
+        assert_close(scaled(x), x * 2)
+        with pytest.raises(ts.TVMError, match="scaled has no forward-mode derivative"):
+            scaled(forward_ad.make_dual(x, x))
+
+
 def test_meta_tensors():
     assert distances(torch.empty(9, 5, device="meta"), torch.empty(7, 5, device="meta")).shape == (9, 7)
 
@@ -293,6 +328,7 @@ def test_refusals():
         (lambda: scaled(x, shift={}), "shift is a dict"),
         (lambda: scaled(1), "scaled is given no array"),
         (lambda: scaled(x.cfloat()), "X of scaled is complex64"),
+        (lambda: scaled(torch.nested.as_nested_tensor(x[None], layout=torch.jagged)), "X .* is nested"),
         (lambda: distances(x, x[:, :2]), r"B\["),
         (lambda: ts.torch_op(lambda X: None)(x), "must return a TE tensor"),
         (lambda: ts.torch_op(3), "made from a function"),

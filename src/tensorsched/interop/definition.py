@@ -10,11 +10,10 @@ from tensorsched import te
 from tensorsched.auto import autoschedule
 from tensorsched.compiler.arguments import constant_kind
 from tensorsched.driver import build
-from tensorsched.error import TVMError
+from tensorsched.error import TVMError, refusal
 from tensorsched.runtime import Module
 from tensorsched.runtime.dlpack import is_array
 from tensorsched.te.dataflow import copy_of
-from tensorsched.te.define import refusal
 from tensorsched.te.operation import PlaceholderOp
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.dtype import DataType
@@ -35,7 +34,7 @@ class Graph(NamedTuple):
 
     @property
     def output_layouts(self) -> list[Layout]:
-        outputs: list[Any] = self.outputs  # Their extents are constants.
+        outputs: list[Any] = self.outputs  # Their extents are constants if those of the inputs are.
         return [(tuple(map(int, each.shape)), str(each.dtype)) for each in outputs]
 
 
@@ -55,7 +54,23 @@ class Definition(NamedTuple):
         values = [result] if is_single else list(result)
         if not values or not all(isinstance(value, Operand) for value in values):
             raise refusal(f"{self.name} must return a TE tensor or a tuple of them, but returns {result!r}.")
-        return Graph(list(inputs), _as_outputs(values, self.name), is_single)
+        graph = Graph(list(inputs), _as_outputs(values, self.name), is_single)
+        self._require_array_outputs(graph)
+        return graph
+
+    def _require_array_outputs(self, graph: Graph) -> None:
+        known = {variable for each in graph.inputs for size in each.shape for variable in size.variables}
+        for output in graph.outputs:
+            if not all(size.variables <= known and not size.reads for size in output.shape):
+                raise refusal(
+                    f"{self.name} returns {output.name} with the shape {output.shape}, which must be made of "
+                    "constants and the sizes of its arguments."
+                )
+            if output.dtype.lanes > 1:
+                raise refusal(
+                    f"{self.name} returns {output.name} as {output.dtype}, which arrays lack. Make the lanes "
+                    "an axis."
+                )
 
     def _placeholder(self, name: str, shape: Sequence[Any], dtype: str) -> Tensor:
         try:
@@ -108,7 +123,7 @@ def _argument_names(function: Callable[..., Any], count: int, keywords: Iterable
     for name, taken in bound.arguments.items():
         if isinstance(taken, tuple):
             names.update({position: f"{name}[{n}]" for n, position in enumerate(taken)})
-        else:
+        elif isinstance(taken, int):
             names[taken] = name
     return [*(names[position] for position in range(count)), *keywords]
 
@@ -138,6 +153,11 @@ def define(
         None if place in places else _constant(value, names[place], owner, expected)
         for place, value in enumerate(values)
     ]
+    if not places and any(isinstance(value, Tensor) for value in values):
+        raise refusal(
+            f"{owner} takes {expected}, but is given TE tensors. To use it inside another definition, call "
+            "its __wrapped__."
+        )
     if not places:
         raise refusal(f"{owner} is given no array, so it has no device to run on. Pass {expected}.")
 

@@ -13,6 +13,9 @@ class Once[Value](dict[Any, Value]):
     def __init__(self) -> None:
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Once, ()  # Kernels stay in their process, and another makes its own.
+
     def fill(self, key: Any, make: Callable[[], Value]) -> Value:
         with self._lock:
             if key not in self:

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from tensorsched.error import refusing
+from tensorsched.error import refusal, refusing
 from tensorsched.interop.backward import backward_of
 from tensorsched.interop.definition import GPU_ALIGNMENT, Definition, Graph, Layout
 from tensorsched.interop.once import Once
 from tensorsched.interop.torch_shapes import at_example, output_layouts
-from tensorsched.te.define import refusal
 
 # Registrations last as long as this does, and compiled graphs refer to them by name.
 _LIBRARY = torch.library.Library("tensorsched", "FRAGMENT")
@@ -28,6 +27,10 @@ def layouts_of(tensors: Sequence[Any]) -> list[Layout]:
 
 
 def trace(definition: Definition, tensors: Sequence[Any]) -> Graph:
+    for name, tensor in zip(definition.input_names, tensors, strict=True):
+        if tensor.is_nested or tensor.layout != torch.strided:
+            kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+            raise refusal(f"The argument {name} of {definition.name} is {kind}, but must be a dense tensor.")
     return definition.trace(at_example(layouts_of(tensors)))
 
 
