@@ -1,6 +1,7 @@
 """Text, HTML and pictures."""
 
 import html
+import itertools
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tensorsched as ts
-from tensorsched import te
+from tensorsched import te, topi
 
 NAME = "<b>$\\cost$"
 
@@ -53,6 +54,10 @@ def test_the_roofline_plot(pyplot, known_rates):
     assert max(roof.get_ydata()) == 4e9
     assert point.get_xydata().tolist() == [[0.25, pytest.approx(2 * 512**2 / 1e-3)]]
     assert len(report.plot(axes).lines) == 3  # A second point shares the roof.
+    report.bytes *= 1000  # The roof reaches out to a point that is far away,
+    assert min(report.plot(axes).lines[0].get_xdata()) < 0.25 / 1000
+    report.roofline = report.roofline._replace(operations=2e9)  # and another dtype has its own.
+    assert len(report.plot(axes).get_legend().texts) == 2
     axes.figure.canvas.draw()
 
 
@@ -65,8 +70,37 @@ def test_the_stage_graph(pyplot):
     axes = two_stages()[0].draw()
     labels = [text.get_text() for text in axes.texts]
     assert f"T [512, 512]\nat i of {NAME}" in labels
-    assert labels.count("") == 2  # The arrows.
+    assert len(axes.patches) == 2  # The arrows.
     axes.figure.canvas.draw()
+
+
+@pytest.mark.parametrize("has_own_axes", [False, True])
+def test_no_box_hides_another_or_leaves_the_picture(pyplot, has_own_axes):
+    image, weights = te.placeholder((1, 16, 30, 30)), te.placeholder((16, 16, 3, 3))
+    s = ts.autoschedule(topi.nn.conv2d_nchw(image, weights, 1, 1, 1) + image, "cuda")
+    axes = s.draw(pyplot.subplots(figsize=(4, 4))[1] if has_own_axes else None)
+    axes.figure.canvas.draw()
+    boxes = [text.get_bbox_patch().get_window_extent() for text in axes.texts]
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_what_is_never_stored_is_not_drawn_as_stored(pyplot):
+    def placements(s):
+        return [text.get_text().split("\n")[1] for text in s.draw().texts]
+
+    X, state = te.placeholder((257, 64)), te.placeholder((257, 64))
+    first, step = te.compute((1, 64), lambda _, j: X[0, j]), te.compute(X.shape, lambda t, j: state[t - 1, j])
+    scanned = placements(te.create_schedule(te.scan(first, step, state).op))
+    assert set(scanned) == {
+        "input",
+        "start of scan",
+        "earlier steps of scan",
+        "in each step of scan",
+        "output",
+    }
+    attention = topi.matmul(topi.nn.softmax(topi.matmul(X, X, transp_b=True)), X)
+    assert "stored whole" not in placements(ts.autoschedule(attention))
 
 
 def test_drawing_says_what_to_install(monkeypatch):
