@@ -157,6 +157,16 @@ def test_each_version_for_symbolic_sizes_keeps_its_own_result():
     ts.testing.check(ts.autoschedule(args), args, sizes={"n": 99})
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_inputs_from_pytorch_give_values_and_sizes(dtype):
+    torch = pytest.importorskip("torch")
+    args = doubled(te.var("n"), dtype=dtype)
+    inputs = {"A": torch.full((99,), 1.5, dtype=getattr(torch, dtype), requires_grad=True)}
+    tuned(args, executor := Pretending(), inputs=inputs, trials=1)
+    assert executor.jobs[0].problem.inputs[0].tolist() == [1.5] * 99
+    assert history(args, inputs=inputs) == history(args, sizes={"n": 99}) != []
+
+
 def test_autoschedule_makes_no_store(file):
     assert automatic() == by_rule()
     assert not file.parent.exists()
@@ -312,6 +322,15 @@ def test_the_curve_ends_at_the_best_time():
         plot([])
 
 
+@pytest.mark.parametrize("slowest", [0.14, 0.9, 50])
+def test_the_curve_has_ticks_up_to_its_slowest_trial(slowest):
+    axes = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    plot([store.Trial(n, x / 1e3, 7e-5, "", False, {}) for n, x in enumerate([0.07, slowest])], axes)
+    low, high = axes.get_ylim()
+    shown = [x for x in (*axes.get_yticks(), *axes.get_yticks(minor=True)) if low <= x <= high]
+    assert 4 <= len(shown) <= 12 and max(shown) >= 0.8 * slowest
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -328,7 +347,10 @@ def test_the_curve_ends_at_the_best_time():
         ({"args": doubled()[1]}, "all that build will be given"),
         ({"args": [*doubled(), te.var("alpha", "float32")]}, "needs a value for alpha"),
         ({"args": doubled(te.var("n")), "sizes": {"n": 2.5}}, "gives 2.5 for n, which is int32"),
-        ({"sizes": {"m": 3}}, "`sizes` names m, but the graph has: none"),
+        ({"sizes": {"m": 3}}, "`sizes` names m, but the choices are: none"),
+        ({"args": doubled(te.var("n")), "sizes": {"n": 2**40}}, "gives 1099511627776 for n, which is int32"),
+        ({"inputs": {"A": [[1], [2, 3]]}}, "must give A an array of real numbers"),
+        ({"inputs": {"A": ["one"] * 4096}}, "must give A an array of real numbers"),
         ({"inputs": [np.ones(3)]}, "`inputs` must be a dictionary"),
         ({"inputs": {"A": np.ones(3)}}, r"A has the shape \(4096,\)"),
     ],

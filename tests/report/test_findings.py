@@ -68,6 +68,12 @@ def test_a_loop_that_vectorize_leaves_scalar():
     assert "in spite of vectorize" in findings(s, [X, Y], CPU)["scalar", "Y"]
 
 
+def test_vectors_that_only_compare_and_select_are_not_scalar():
+    X = te.placeholder((2047, 1025), name="X")
+    args = [X, topi.argmax(X, 1)]
+    assert not ts.build(ts.autoschedule(args), args).report(run=False).findings
+
+
 def test_too_few_parallel_iterations():
     s, X, Y = mapped(lambda X, i, j: te.exp(X[i, j]))
     s[Y].parallel(s[Y].split(Y.op.axis[0], nparts=2)[0])

@@ -58,6 +58,14 @@ def test_guards_and_triangles_are_counted_exactly():
     assert (report.operations, report.bytes, report.seconds) == (5050, 4 * 5050 + 400, None)
 
 
+def test_a_part_that_is_read_many_times_counts_once():
+    X = te.placeholder((100, 100), name="X")
+    Y = te.compute((30, 100), lambda i, j: X[0, j] * 2, "Y")
+    s = te.create_schedule(Y.op)
+    s[Y].split(Y.op.axis[0], 7)
+    assert ts.build(s, [X, Y]).report(run=False).bytes == 4 * (100 + 30 * 100)
+
+
 def test_what_a_loop_does_not_change_counts_once():
     X, S = te.placeholder((50, 1000), name="X"), te.placeholder((50,), name="S")
     Y = te.compute(X.shape, lambda i, j: X[i, j] * (S[i] * S[i]), "Y")
@@ -109,8 +117,9 @@ def test_only_the_version_that_runs_is_described():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ([], {"sizes": {"m": 3}}, "names m, but the variables of twice are: n"),
-        ([], {"sizes": {"n": 2.5}}, "n is int32"),
+        ([], {"sizes": {"m": 3}}, "names m, but the choices are: n"),
+        ([], {"sizes": {"n": 2.5}}, "2.5 for n, which is int32"),
+        ([], {"sizes": {"n": 2**40}}, "for n, which is int32"),
         ([], {"sizes": {"n": -1}}, "negative"),
         ([], {"sizes": 3}, "dictionary"),
         ([], {"name": "thrice"}, "no function 'thrice'"),

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from tensorsched import abi
+from tensorsched.auto.tuning.samples import Variety, given_sizes, sample, variables_of, view_of
 from tensorsched.auto.versions import usual_sizes
 from tensorsched.error import TVMError
 from tensorsched.runtime import ndarray
 from tensorsched.runtime.devices import Device
 from tensorsched.runtime.dlpack import is_array
 from tensorsched.runtime.function import Function
-from tensorsched.te.reference import array_shape, bind_sizes, converted, to_stored
+from tensorsched.te.reference import array_shape, bind_sizes
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import Var
 
 _VOLUME_ON_CPU, _VOLUME_ON_GPU = 2**18, 2**22  # Elements of an array whose size nobody has given.
-_PERIOD = 1_000_003  # After so many elements the random ones repeat, as drawing them all takes too long.
+_POSITIVE = Variety(signs=(1,), integers=100)  # So that no time goes to NaNs or denormals.
 
 
 def _parameters(function: Function) -> list[Any]:
@@ -57,7 +58,7 @@ class Call:
         self.takes_pointers = abi.PointerParameter in map(type, function.program.signature.parameters)
         if not given and self.takes_pointers:
             raise TVMError(f"{self.name} takes pointers, whose sizes are unknown. Give report its arguments.")
-        self.sizes = self._read() if given else self._chosen(sizes or {}, function.origin is not None)
+        self.sizes = self._read() if given else self._chosen(sizes, function.origin is not None)
         for buffer in self.buffers:
             shape = self.views[buffer].shape if given else array_shape(buffer, self.sizes)
             for axis, stride in enumerate(buffer.strides):
@@ -74,9 +75,7 @@ class Call:
         scalars = {}
         for parameter, value in zip(self.parameters, self.given, strict=True):
             if isinstance(parameter, Buffer) and is_array(value):
-                self.views[parameter] = ndarray.from_dlpack(
-                    value.detach() if hasattr(value, "detach") else value
-                )
+                self.views[parameter] = view_of(value)
             elif isinstance(parameter, Var) and isinstance(value, numbers.Real | np.bool_):
                 scalars[parameter] = value
             elif parameter.dtype.kind != "handle":
@@ -91,22 +90,9 @@ class Call:
         self.device = next((x for x in places if x.device_type == self.device.device_type), self.device)
         return bind_sizes(self.views, scalars)
 
-    def _chosen(self, sizes: Mapping[Any, Any], may_guess: bool) -> dict[Var, Any]:
-        extents = [
-            x for buffer in self.buffers for extent in buffer.shape for x in sorted(extent.variables, key=str)
-        ]
-        variables = list(dict.fromkeys([*extents, *(x for x in self.parameters if isinstance(x, Var))]))
-        if not isinstance(sizes, Mapping):
-            raise TVMError(f"`sizes` is a dictionary such as {{'n': 1024}}, not {sizes!r}.")
-        chosen: dict[Var, Any] = {}
-        for key, value in sizes.items():
-            named = [x for x in variables if (x.name == key if isinstance(key, str) else x is key)]
-            if not named:
-                listed = ", ".join(each.name for each in variables) or "none"
-                raise TVMError(f"`sizes` names {key}, but the variables of {self.name} are: {listed}.")
-            if not isinstance(value, numbers.Real if named[0].dtype.is_float else numbers.Integral):
-                raise TVMError(f"{key} is {named[0].dtype}, so `sizes` cannot make it {value!r}.")
-            chosen.update(dict.fromkeys(named, value))
+    def _chosen(self, sizes: Mapping[Any, Any] | None, may_guess: bool) -> dict[Var, Any]:
+        variables = variables_of(self.parameters)
+        chosen = given_sizes(sizes, variables)
         volume = _VOLUME_ON_CPU if self.device.device_type == abi.CPU else _VOLUME_ON_GPU
         usual: dict[Var, Any] = usual_sizes([x.shape for x in self.buffers], volume) if may_guess else {}
         usual.update({each: 1.0 for each in variables if each.dtype.is_float})
@@ -118,12 +104,11 @@ class Call:
             )
         return {**usual, **chosen}
 
-    def is_named(self, variable: Var) -> bool:
-        """Whether the user knows it: as an argument, or from a shape."""
-        mentioned = [
-            x for each in self.parameters for x in (each.shape if isinstance(each, Buffer) else [each])
-        ]
-        return any(variable in each.variables for each in mentioned)
+    @property
+    def named_sizes(self) -> dict[str, Any]:
+        """Those that the user knows: as arguments, or from shapes."""
+        named = set(variables_of(self.parameters))
+        return {variable.name: value for variable, value in self.sizes.items() if variable in named}
 
     @property
     def array_bytes(self) -> dict[Var, int]:
@@ -134,14 +119,11 @@ class Call:
         }
 
     def arguments(self) -> Sequence[Any]:
-        """Made-up floats are positive and near 1, so that no time goes to NaNs or denormals."""
-        random = np.random.default_rng(0)
+        def made(position: int, parameter: Any) -> Any:
+            if isinstance(parameter, Var):
+                return self.sizes[parameter]
+            shape = array_shape(parameter, self.sizes)
+            array = ndarray.empty(shape[: len(parameter.shape)], parameter.dtype, self.device)
+            return array.copyfrom(sample(shape, parameter.dtype, _POSITIVE, position))
 
-        def made(buffer: Any) -> Any:
-            shape, dtype = array_shape(buffer, self.sizes), buffer.dtype.scalar
-            count = min(math.prod(shape), _PERIOD)
-            values = random.uniform(0.25, 1, count) if dtype.is_float else random.integers(0, 100, count)
-            array = ndarray.empty(shape[: len(buffer.shape)], buffer.dtype, self.device)
-            return array.copyfrom(np.resize(to_stored(converted(values, dtype), dtype), shape))
-
-        return self.given or [made(x) if isinstance(x, Buffer) else self.sizes[x] for x in self.parameters]
+        return self.given or [made(*each) for each in enumerate(self.parameters)]

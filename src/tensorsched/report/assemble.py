@@ -87,8 +87,7 @@ def report_on(
 ) -> Report:
     """See `Module.report`."""
     call, origin, work = Call(function, arguments, sizes), function.origin, None
-    shown = {x.name: value for x, value in call.sizes.items() if call.is_named(x)}
-    report = Report(function.program.name, str(origin.target if origin else call.device), shown)
+    report = Report(function.program.name, str(origin.target if origin else call.device), call.named_sizes)
     if call.guessed:
         report.notes.append(f"{', '.join(x.name for x in call.guessed)}: guessed. Pass arrays or `sizes`.")
     if origin:

@@ -23,7 +23,10 @@ from tensorsched.tir.stmt import BufferStore, Evaluate, ForKind
 _LINE, _KEPT_LINES = 64, 128  # Of a cache: the bytes of a line, and how many that lie far apart it keeps.
 _ISSUED, _CHAINED, _MISSED = 0.5, 3, 2  # Cycles: of an instruction, of a sum's next step, of a far access.
 _BYTES_A_CYCLE, _CORES_TO_FILL_MEMORY = 10, 8
-_VECTOR_ARITHMETIC = re.compile(r"= (?:f?add|f?sub|f?mul|fdiv|(?:tail )?call)[a-z ]* <\d+ x ")
+# Any instruction on a vector but those that only move data.
+_VECTOR_ARITHMETIC = re.compile(
+    r"= (?!load|phi|shuffle|insert|extract|bitcast|alloca|getelement)[a-z ]+ <\d+ x "
+)
 
 
 def _step(site: Site, access: Access, loop: Loop) -> float:

@@ -94,12 +94,8 @@ def _access_cost(site: Site, access: Access) -> tuple[float, Suspect | None]:
 
 def _idle(kernel: Kernel, gpu: Gpu, is_in_blocks: bool) -> Iterator[tuple[Finding, float]]:
     """Ways in which a launch leaves the device idle, each with the share that it does use."""
-    name, blocks, threads, resident = (
-        kernel.name,
-        kernel.blocks or 1,
-        kernel.threads or 1,
-        kernel.resident_blocks,
-    )
+    name, resident = kernel.name, kernel.resident_blocks
+    blocks, threads = kernel.blocks or 1, kernel.threads or 1
     if 2 * blocks <= gpu.multiprocessors:
         cause = (
             f"The kernel of {name} has {counted(blocks, 'block')} for {gpu.multiprocessors} multiprocessors."

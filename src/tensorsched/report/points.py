@@ -58,8 +58,13 @@ def passing(conditions: Sequence[PrimExpr], values: Values, count: int) -> np.nd
     return passes
 
 
-def count_of(loops: Sequence[Loop], conditions: Sequence[PrimExpr], sizes: Values) -> float:
-    """How many iterations meet the conditions. Loops that nothing ties together are counted apart."""
+def count_of(
+    loops: Sequence[Loop], conditions: Sequence[PrimExpr], sizes: Values, seen: frozenset[Var] | None = None
+) -> float:
+    """How many iterations meet the conditions. Loops that nothing ties together are counted apart.
+
+    With `seen`, loops that are tied to none of those variables count as one iteration.
+    """
     own = {loop.variable for loop in loops}
     tied: Any = networkx.utils.UnionFind(own)
     for loop in loops:
@@ -68,6 +73,8 @@ def count_of(loops: Sequence[Loop], conditions: Sequence[PrimExpr], sizes: Value
         tied.union(*condition.variables & own)
     total = float(passing([each for each in conditions if own.isdisjoint(each.variables)], sizes, 1)[0])
     for group in tied.to_sets():
+        if seen is not None and seen.isdisjoint(group):
+            continue
         values, count, weight = points_of([x for x in loops if x.variable in group], sizes, _MOST_COUNTED)
         total *= weight * passing([x for x in conditions if x.variables & group], values, count).sum()
     return float(total)

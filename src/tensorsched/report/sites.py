@@ -66,6 +66,7 @@ class Site:
         self.stmt, self.place, self.loops, self.sizes = stmt, place, place.loops, sizes
         self.count = count_of(place.loops, place.conditions, sizes)
         self.known = {*sizes, *(loop.variable for loop in place.loops)}
+        self._places: dict[frozenset[Var], float] = {}
 
     @property
     def is_in_blocks(self) -> bool:
@@ -125,6 +126,14 @@ class Site:
 
     def runs(self, access: Access) -> float:
         return self.runs_outside(self.idle_loops(access.offset.variables | {access.data}))
+
+    def places(self, access: Access) -> float:
+        """The most offsets that it has. A loop that the offset does not mention returns to the same ones."""
+        if not self.can_follow(access):
+            return self.runs(access)
+        if (seen := access.offset.variables) not in self._places:
+            self._places[seen] = count_of(self.loops, self.place.conditions, self.sizes, seen)
+        return self._places[seen]
 
     def can_follow(self, access: Access) -> bool:
         return not access.offset.reads and access.offset.variables <= self.known

@@ -117,7 +117,7 @@ class Work:
                     first_writer.setdefault(access.data, site.stage)
                 # A reduction reads back what it has only just written.
                 if access.is_store or first_writer.get(access.data) != site.stage:
-                    touched[access.data, access.is_store][site] += int(site.runs(access) * access.bytes)
+                    touched[access.data, access.is_store][site] += int(site.places(access) * access.bytes)
             for data in handed:
                 touched[data, False][site] += sizes[data]
         for (data, _), amounts in touched.items():

@@ -39,11 +39,8 @@ def _tolerance(outputs: Sequence[Tensor]) -> float:
 
 class Bench:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.target, self.device = (
-            problem,
-            Target(problem.target),
-            devices.device(problem.target),
-        )
+        self.problem = problem
+        self.target, self.device = Target(problem.target), devices.device(problem.target)
         (self.args, self.sizes), self.untuned = problem.unpacked(), problem.built({})
         outputs = outputs_among(self.args, "tune")
         self.values: dict[int, Any] = {}  # By the positions of the arguments.

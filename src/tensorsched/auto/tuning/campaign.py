@@ -51,13 +51,8 @@ class Campaign:
         start: float,
     ) -> None:
         """`trials` are those of earlier calls, and `start` is when this one began."""
-        self.key, self.problem, self.proposer, self.budget, self.trials = (
-            key,
-            problem,
-            proposer,
-            budget,
-            trials,
-        )
+        self.key, self.problem, self.proposer = key, problem, proposer
+        self.budget, self.trials = budget, trials
         self.origin = start - max((trial.elapsed for trial in trials), default=0)
         self.pending: dict[Future[Outcome | None], Job] = {}
         self.is_stored = True

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import numbers
+import reprlib
 import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -18,28 +19,29 @@ from tensorsched.auto.hardware import Cpu, Gpu
 from tensorsched.auto.scheduler import first_that_applies, outputs_among, plan, usual_plan
 from tensorsched.auto.tuning.host import describe
 from tensorsched.auto.tuning.problem import Problem, packed
+from tensorsched.auto.tuning.samples import by_object, given_sizes, variables_of, view_of
 from tensorsched.error import TVMError
+from tensorsched.runtime.dlpack import is_array
 from tensorsched.target import BACK_ENDS, Target
 from tensorsched.te.operation import PlaceholderOp
-from tensorsched.te.reference import Evaluator, array_shape, bind_sizes
+from tensorsched.te.reference import Evaluator, array_shape, bind_sizes, from_stored
 from tensorsched.te.reference.expressions import scalar
 from tensorsched.te.schedule import Schedule
 from tensorsched.te.tensor import Tensor
+from tensorsched.tir.dtype import NOT_IN_NUMPY
 from tensorsched.tir.expr import Var
 
 
-def _by_object(given: Any, known: Sequence[Any], parameter: str) -> dict[Any, Any]:
-    """`given` has objects or their names as keys."""
-    if not isinstance(given, Mapping | None):
-        raise TVMError(f"`{parameter}` must be a dictionary by name, not {type(given).__name__}.")
-    found = {}
-    for key, value in (given or {}).items():
-        named = [each for each in known if (each.name == key if isinstance(key, str) else each is key)]
-        if not named:
-            names = ", ".join(each.name for each in known) or "none"
-            raise TVMError(f"`{parameter}` names {getattr(key, 'name', key)}, but the graph has: {names}.")
-        found.update(dict.fromkeys(named, value))
-    return found
+def _on_host(given: Any, name: str) -> np.ndarray:
+    """The values of any library's array, or of nested lists."""
+    if is_array(given) and not isinstance(given, np.ndarray):
+        view = view_of(given)
+        return from_stored(view.numpy(), view.dtype.scalar)
+    with contextlib.suppress(ValueError):  # Lists of unequal lengths.
+        values = np.asarray(given)
+        if values.dtype.kind in "biuf" or values.dtype.name in NOT_IN_NUMPY:
+            return values
+    raise TVMError(f"`inputs` must give {name} an array of real numbers, not {reprlib.repr(given)}.")
 
 
 def _device_behind(executor: Executor | None, target: str) -> tuple[str, Cpu | Gpu]:
@@ -82,16 +84,11 @@ class Case:
 
     def _read_sizes(self, usual: Mapping[Var, int], sizes: Any, inputs: Any) -> dict[Var, Any]:
         tensors = [arg for arg in self.args if isinstance(arg, Tensor)]
-        shapes = [x for each in tensors for size in each.shape for x in sorted(size.variables, key=str)]
-        variables = list(dict.fromkeys([*usual, *shapes, *(x for x in self.args if isinstance(x, Var))]))
-        given = _by_object(sizes, variables, "sizes")
-        for variable, value in given.items():
-            if not isinstance(value, numbers.Real if variable.dtype.is_float else numbers.Integral):
-                raise TVMError(f"`sizes` gives {value!r} for {variable.name}, which is {variable.dtype}.")
+        variables = list(dict.fromkeys([*usual, *variables_of(self.args)]))
+        given = given_sizes(sizes, variables)
         placeholders = [each for each in tensors if isinstance(each.op, PlaceholderOp)]
-        self.inputs = {
-            tensor: np.asarray(array) for tensor, array in _by_object(inputs, placeholders, "inputs").items()
-        }
+        arrays = by_object(inputs, placeholders, "inputs")
+        self.inputs = {tensor: _on_host(array, tensor.name) for tensor, array in arrays.items()}
         values = {**usual, **bind_sizes(self.inputs, given)}
         if missing := [each.name for each in variables if each not in values]:
             raise TVMError(f"tune needs a value for {missing[0]}. Give one as sizes={{{missing[0]!r}: ...}}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -17,8 +18,10 @@ def plot(trials: Iterable[Trial], axes: Any = None) -> Any:
     if not timed:
         raise TVMError("There is no timed trial to plot. Call tune first, and history with its arguments.")
     if axes is None:
-        from matplotlib import pyplot
-
+        try:
+            pyplot = importlib.import_module("matplotlib.pyplot")
+        except ImportError:
+            raise TVMError("Drawing needs Matplotlib: pip install matplotlib.") from None
         axes = pyplot.subplots(layout="constrained")[1]
     moments, times, _ = zip(*timed, strict=True)
     for label, is_final, marker in (("trial", False, "."), ("finalist, timed again", True, "*")):
@@ -30,8 +33,10 @@ def plot(trials: Iterable[Trial], axes: Any = None) -> Any:
     if failed := [trial.elapsed for trial in trials if trial.error]:
         top = axes.get_xaxis_transform()
         axes.plot(failed, [0.98] * len(failed), "x", color="red", transform=top, label="failed")
-    axes.set(xlabel="Seconds of search", ylabel="Milliseconds for a call", yscale="log")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter("{x:g}")
+    axes.set(xlabel="Seconds of search", ylabel="Milliseconds for a call")
+    if max(times) > 10 * min(times):  # Over a narrower range, a logarithmic axis has too few ticks.
+        axes.set_yscale("log", subs=(2, 5))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("{x:g}")
     axes.legend()
     return axes

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import TqdmWarning
 
 from tensorsched.auto import store
 from tensorsched.auto.scheduler import autoschedule
@@ -23,6 +23,10 @@ from tensorsched.auto.tuning.host import Host, run_here
 from tensorsched.auto.tuning.proposals import Proposer, standings
 from tensorsched.error import TVMError, call_user, user_facing
 from tensorsched.te.schedule import Schedule
+
+# In a notebook without widgets it asks for them, though its plain bar does well there.
+with warnings.catch_warnings(action="ignore", category=TqdmWarning):
+    from tqdm.auto import tqdm
 
 _MOST_WORKERS = 16  # By default. One device measures no faster than so many compile.
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
@@ -51,7 +55,7 @@ def _crew(executor: Executor | None, workers: int | None, is_gpu: bool) -> Itera
 
 def _show(bar: tqdm[Any], campaign: Campaign) -> None:
     best, failed = min(standings(campaign.trials).values()), sum(bool(x.error) for x in campaign.trials)
-    bar.set_postfix_str(f"{campaign.count} trials, {failed} failed, best {1 / best:.2f}x", refresh=False)
+    bar.set_postfix_str(f"{campaign.count} tried, {failed} failed, best {1 / best:.2f}x", refresh=False)
     bar.update(min(campaign.elapsed, campaign.budget.seconds) - bar.n)
 
 
@@ -121,7 +125,12 @@ def tune(
 
 @user_facing
 def history(
-    args: Any, target: Any = None, *, executor: Executor | None = None, sizes: Mapping[Any, Any] | None = None
+    args: Any,
+    target: Any = None,
+    *,
+    executor: Executor | None = None,
+    sizes: Mapping[Any, Any] | None = None,
+    inputs: Mapping[Any, Any] | None = None,
 ) -> list[Trial]:
     """The stored trials of the search that `tune` makes with these arguments, the earliest first."""
-    return store.trials(Case(args, target, executor, sizes, None).key)
+    return store.trials(Case(args, target, executor, sizes, inputs).key)

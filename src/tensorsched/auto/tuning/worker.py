@@ -16,9 +16,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tensorsched.error import TVMError
+from tensorsched.error import Span, TVMError, located
 
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_AT_START = located("", Span("<string>", 1))  # A refusal takes that line for the user's.
 
 
 class Failure(Exception):
@@ -79,7 +80,9 @@ def serve() -> None:
             try:
                 result = function(*arguments)
             except Exception as error:
-                result = Failure(str(error) if isinstance(error, TVMError) else repr(error))
+                result = Failure(
+                    str(error).replace(_AT_START, "") if isinstance(error, TVMError) else repr(error)
+                )
             signal.setitimer(signal.ITIMER_REAL, 0)
             pickle.dump(result, replies)
             replies.flush()
