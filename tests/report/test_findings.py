@@ -74,6 +74,23 @@ def test_vectors_that_only_compare_and_select_are_not_scalar():
     assert not ts.build(ts.autoschedule(args), args).report(run=False).findings
 
 
+def test_a_sum_over_several_short_loops_is_scalar():
+    image, weights = te.placeholder((1, 17, 61, 61)), te.placeholder((19, 17, 3, 3))
+    args = [image, weights, topi.nn.conv2d_nchw(image, weights, 1, 0, 1)]
+    report = ts.build(te.create_schedule(args[-1].op), args).report(run=False)
+    assert "scalar" in [each.kind for each in report.findings]
+
+
+@pytest.mark.parametrize(("shape", "kinds"), [((100_000, 8), ["short tasks"]), ((8, 100_000), [])])
+def test_a_parallel_loop_inside_another(shape, kinds):
+    X = te.placeholder(shape, name="X")
+    Y = te.compute(shape, lambda i, j: X[i, j] * 2, "Y")
+    s = te.create_schedule(Y.op)
+    s[Y].parallel(Y.op.axis[1])
+    report = ts.build(s, [X, Y], "llvm -num-cores=4").report(run=False)
+    assert [each.kind for each in report.findings] == kinds
+
+
 def test_too_few_parallel_iterations():
     s, X, Y = mapped(lambda X, i, j: te.exp(X[i, j]))
     s[Y].parallel(s[Y].split(Y.op.axis[0], nparts=2)[0])

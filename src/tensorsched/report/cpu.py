@@ -1,8 +1,9 @@
-"""Causes on a CPU: loops that are scalar, run on one core, or stride through memory."""
+"""Causes on a CPU: loops that are scalar, use the cores badly, or stride through memory."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from tensorsched.tir.stmt import BufferStore, Evaluate, ForKind
 
 _LINE, _KEPT_LINES = 64, 128  # Of a cache: the bytes of a line, and how many that lie far apart it keeps.
 _ISSUED, _CHAINED, _MISSED = 0.5, 3, 2  # Cycles: of an instruction, of a sum's next step, of a far access.
+_HANDED_OUT = 1000  # Cycles to start a parallel loop and to wait for its end.
 _BYTES_A_CYCLE, _CORES_TO_FILL_MEMORY = 10, 8
 # Any instruction on a vector but those that only move data.
 _VECTOR_ARITHMETIC = re.compile(
@@ -59,7 +61,10 @@ class OnCpu:
         self.suspects: list[Suspect] = []
         per_byte = 1 / (_BYTES_A_CYCLE * min(cpu.cores, _CORES_TO_FILL_MEMORY))
         cycles = {site: self._cycles(site) for site in work.sites}
-        self.costs = Costs(sum(cycles.values()), cycles, per_byte, cpu.second_cache * cpu.cores)
+        starts = list(self._starts())
+        self.suspects += starts
+        total = sum(cycles.values()) + sum(each.cycles for each in starts)
+        self.costs = Costs(total, cycles, per_byte, cpu.second_cache * cpu.cores)
 
     @functools.cached_property
     def _has_no_vectors(self) -> bool:
@@ -74,7 +79,7 @@ class OnCpu:
         inner = loops[-1]
         name, is_asked = inner.variable.name, any(loop.kind is ForKind.VECTORIZED for loop in loops)
         cause = f"Stage {site.stage} is scalar: its innermost loop, {name},"
-        if not is_asked and self._is_chain(site, inner):
+        if not is_asked and self._is_chain(site):
             return Finding(
                 "scalar",
                 site.stage,
@@ -92,14 +97,15 @@ class OnCpu:
         return Finding("scalar", site.stage, f"{cause} works on one element at a time.", remedy)
 
     @staticmethod
-    def _is_chain(site: Site, loop: Loop) -> bool:
-        """Whether the loop is a long sum of floats, which no native compiler may regroup."""
+    def _is_chain(site: Site) -> bool:
+        """Whether its innermost loops are a long sum of floats, which no native compiler may regroup."""
         stmt = site.stmt
         if type(stmt) is not BufferStore or type(stmt.value) is not Add or not stmt.value.dtype.is_float:
             return False
         adds_to_itself = any(x is BufferLoad(stmt.buffer, stmt.indices) for x in stmt.value.operands)
-        is_long = site.extents[loop.variable] > 2 * SHORT_REDUCTION
-        return adds_to_itself and is_long and loop.variable not in site.accesses[-1].offset.variables
+        moving = site.accesses[-1].offset.variables
+        summing = itertools.takewhile(lambda loop: loop.variable not in moving, reversed(_turning(site)))
+        return adds_to_itself and math.prod(site.extents[x.variable] for x in summing) > 2 * SHORT_REDUCTION
 
     def _strided(self, site: Site) -> Iterator[Suspect]:
         for access in filter(site.can_follow, site.accesses):
@@ -127,13 +133,31 @@ class OnCpu:
             "Mark an outer spatial axis with parallel. If there is none, rfactor the reduction to make one.",
         )
 
+    def _starts(self) -> Iterator[Suspect]:
+        """What it costs to start a parallel loop anew in each iteration of the loops around it."""
+        seen = set()
+        for site in self.work.sites if self.cpu.cores > 1 else ():
+            depth = next((n for n, loop in enumerate(site.loops) if loop.kind is ForKind.PARALLEL), 0)
+            if not depth or (variable := site.loops[depth].variable) in seen:
+                continue
+            seen.add(variable)
+            if (count := round(math.prod(site.extents[x.variable] for x in site.loops[:depth]))) > 1:
+                finding = Finding(
+                    "short tasks",
+                    site.stage,
+                    f"Stage {site.stage} starts its parallel loop, {variable.name}, {count:,} times, and "
+                    "each is too short to pay for that.",
+                    "Move parallel to an outer axis, or else leave it out.",
+                )
+                yield Suspect(finding, count * _HANDED_OUT)
+
     def _cycles(self, site: Site) -> float:
         lanes, suspects = self.cpu.lanes(site.stmt.expressions[0].dtype.scalar.bytes), []
         moves = sum(site.runs(access) * access.offset.dtype.lanes for access in site.accesses)
         cycles = _ISSUED * max(self.work.operations[site], moves / 2) / lanes
         if not site.is_in_blocks:
             if scalar := self._scalar(site):
-                chained = _CHAINED * site.count * self._is_chain(site, _turning(site)[-1])
+                chained = _CHAINED * site.count * self._is_chain(site)
                 suspects.append(Suspect(scalar, max(cycles * lanes, chained) - cycles))
             suspects += self._strided(site)
         cycles += sum(each.cycles for each in suspects)
