@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorsched as ts
-from tensorsched import te
+from tensorsched import te, tir
 
 
 def gemm():
@@ -59,3 +59,25 @@ def test_matches_numpy(definition, schedule, target):
     arrays = [ts.nd.array(each, device) for each in (*inputs, junk)]
     f(*arrays)
     np.testing.assert_array_equal(arrays[-1].numpy(), expected(*inputs))
+
+
+@ts.testing.parametrize_targets("llvm", "c", "opencl", "cuda")
+def test_division_by_an_argument(target, dev):
+    """A GPU multiplies by a reciprocal instead."""
+    edges = [0, 1, 2, 3, 7, 641, 2**16, 2**30 + 1, 2**31 - 2, 2**31 - 1]
+    edges = np.array([*edges, *(-x for x in edges), -(2**31)], "int32")
+    a = np.concatenate([edges, np.random.default_rng(0).integers(-(2**31), 2**31, 43, "int32")])
+    A, d = te.placeholder((64,), "int32", "A"), te.var("d")
+    kinds = [tir.floordiv, tir.floormod, tir.truncdiv, tir.truncmod, lambda x, y: x // (y * 3 + 1)]
+    outputs = te.compute((64,), lambda i: [kind(A[i], d) for kind in kinds], name="B")
+    s = te.create_schedule(outputs[0].op)
+    if target in ("opencl", "cuda"):
+        s[outputs[0]].bind(outputs[0].op.axis[0], te.thread_axis("threadIdx.x"))
+    f = ts.build(s, [A, d, *outputs], target)
+    assert all("/" not in kernels.get_source() for kernels in f.imported_modules)
+    arrays = [ts.nd.empty((64,), "int32", dev) for _ in kinds]
+    for b in edges:
+        f(ts.nd.array(a, dev), b, *arrays)
+        with np.errstate(all="ignore"):
+            wanted = [a // b, a % b, (a - np.fmod(a, b)) // b, np.fmod(a, b), a // (b * 3 + 1)]
+        np.testing.assert_array_equal([each.numpy() for each in arrays], wanted)

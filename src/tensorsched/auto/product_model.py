@@ -162,7 +162,9 @@ def _attention_tilings(product: Product, hardware: Cpu | Gpu) -> Iterator[Produc
     )
     tiles = math.prod(map(queries.size_of, product.batch)) * _count(queries, queries.axes, 128)
     large, small = ProductTiling(128, columns, keys, 8, 2), ProductTiling(64, columns, keys, 4, 2)
-    is_large = 2 * tiles > hardware.multiprocessors and queries.extent > 64
+    # Two small blocks fit a multiprocessor if heads are narrow, and then hide each other's softmax best.
+    is_paired = hardware.chip.is_hopper and widest <= 64
+    is_large = 2 * tiles > hardware.multiprocessors and queries.extent > 64 and not is_paired
     yield from (large, small) if is_large else (small, large)
 
 

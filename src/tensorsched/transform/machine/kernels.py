@@ -9,10 +9,11 @@ from tensorsched.arith import Facts
 from tensorsched.error import TVMError, located
 from tensorsched.tir.axis import BLOCK_TAGS, THREAD_TAGS
 from tensorsched.tir.dtype import FLOAT32, INT32
-from tensorsched.tir.expr import PrimExpr, Var, is_call
+from tensorsched.tir.expr import Var, is_call
 from tensorsched.tir.stmt import AssertStmt, AttrStmt, Evaluate, LetStmt, Stmt, is_thread_scope
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import free_variables, rewrite, statements, written_memory
+from tensorsched.transform.machine.reciprocals import find_reciprocals
 from tensorsched.transform.machine.unit import LAUNCH_ATTRIBUTES, Function, Role, Thread, Unit
 from tensorsched.transform.machine.words import CONTEXT, service, word_at, word_pointer, words
 
@@ -50,10 +51,11 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
     used = [variable for variable in free_variables(body) if variable not in indices]
     if CONTEXT in set(used):
         raise TVMError("A kernel cannot call a Python function. Move call_packed outside the thread axes.")
-    arguments: list[PrimExpr] = list(used)
-    parameters = [_passable(variable) for variable in used]
+    reciprocals = find_reciprocals(body, used)
+    arguments = [*used, *(each.value for each in reciprocals)]
+    parameters = [*map(_passable, used), *(each.parameter for each in reciprocals)]
     written = written_memory(body)
-    for variable, parameter in zip(used, parameters, strict=True):
+    for variable, parameter in zip(used, parameters, strict=False):
         if parameter is not variable:
             body = LetStmt(variable, parameter.astype(variable.dtype), body)
     read_only = frozenset(each for each in used if each in unit.unaliased and each not in written)
@@ -69,7 +71,9 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
     name, language = unit.new_name("kernel"), unit.target.kind.name
     kernel = Function(name, Role.KERNEL, language, tuple(parameters), body, facts, status, threads, read_only)
     unit.functions.append(
-        kernel._replace(has_barrier=waits, resident_blocks=resident, cluster_blocks=cluster)
+        kernel._replace(
+            has_barrier=waits, resident_blocks=resident, cluster_blocks=cluster, reciprocals=reciprocals
+        )
     )
     unit.kernels.append(name)
     shape = [threads[tag].extent if tag in threads else 1 for tag in (*BLOCK_TAGS, *THREAD_TAGS)]

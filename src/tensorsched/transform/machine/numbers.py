@@ -36,12 +36,14 @@ from tensorsched.tir.expr import (
     Ramp,
     Select,
     Sub,
+    Var,
     is_call,
 )
 from tensorsched.tir.operators import DIVISIONS, all_of, any_of, cast, const
 from tensorsched.tir.stmt import BufferStore, Stmt
 from tensorsched.tir.traverse import post_order, rebuilt, touches_memory
-from tensorsched.transform.machine.rewriting import Rewriter, integer_like, recast
+from tensorsched.transform.machine.reciprocals import divided
+from tensorsched.transform.machine.rewriting import Rewriter, integer_like, recast, scalar_of
 from tensorsched.transform.machine.unit import Function, Unit
 
 _RING = (Add, Sub, Mul)
@@ -59,10 +61,6 @@ _ON_BOOLS: dict[Any, Any] = {
 }
 
 
-def _scalar(value: PrimExpr) -> Any:
-    return value.value if type(value) is Broadcast else value
-
-
 def _wrapping(kind: type, a: PrimExpr, b: PrimExpr) -> PrimExpr:
     """Unsigned arithmetic wraps, but C would multiply two uint16 values as signed ints."""
     dtype = a.dtype
@@ -78,7 +76,7 @@ def _shift(name: str, value: PrimExpr, count: PrimExpr) -> PrimExpr:
     def shifted(safe_count: PrimExpr) -> PrimExpr:
         return cast(Call(worked, name, [recast(value, worked), cast(safe_count, worked)]), dtype)
 
-    if type(_scalar(count)) is IntImm and 0 <= _scalar(count).value < dtype.bits:
+    if type(scalar_of(count)) is IntImm and 0 <= scalar_of(count).value < dtype.bits:
         return shifted(count)
     count, last = recast(count, unsigned), const(dtype.bits - 1, unsigned)
     if keeps_sign:
@@ -86,35 +84,40 @@ def _shift(name: str, value: PrimExpr, count: PrimExpr) -> PrimExpr:
     return Select(count <= last, shifted(count & last), const(0, dtype))
 
 
-def _divide(kind: type, a: PrimExpr, b: PrimExpr, least_a: int, least_b: int) -> PrimExpr:
+def _divide(
+    kind: type, a: PrimExpr, b: PrimExpr, least_a: int, least_b: int, reciprocal: Var | None = None
+) -> PrimExpr:
     dtype = a.dtype
     quotient, floors = kind in (Div, FloorDiv), kind in (FloorDiv, FloorMod)
     zero, one = const(0, dtype), const(1, dtype)
-    if type(_scalar(b)) is IntImm and least_b > 0 and least_b.bit_count() == 1 and (floors or least_a >= 0):
+    if type(scalar_of(b)) is IntImm and least_b > 0 and least_b.bit_count() == 1 and (floors or least_a >= 0):
         return a >> (least_b.bit_length() - 1) if quotient else a & (least_b - 1)
 
     # The least value over -1 overflows, so -1 is set aside along with 0.
-    special = [b.equal(const(value, dtype)) for value in (0, -1) if least_b <= value]
-    divisor = b if least_b > 0 else Select(any_of(*special), one, b)
-    remainder = Mod(a, divisor)
-    result: PrimExpr = Div(a, divisor) if quotient else remainder
+    is_special = any_of(*(b.equal(const(value, dtype)) for value in (0, -1) if least_b <= value))
+    divisor = b if least_b > 0 else Select(is_special, one, b)
+    whole, remainder = (
+        (Div(a, divisor), Mod(a, divisor))
+        if reciprocal is None
+        else divided(a, divisor, reciprocal, least_a, least_b)
+    )
+    result: PrimExpr = whole if quotient else remainder
     if floors and min(least_a, least_b) < 0:
         rounded_up = remainder < zero
         if least_b < 0:
             rounded_up = all_of(remainder != zero, rounded_up != (divisor < zero))
         result = result - cast(rounded_up, dtype) if quotient else result + Select(rounded_up, divisor, zero)
-    if quotient:
-        for condition, value in zip(special, (zero, _wrapping(Sub, zero, a)), strict=False):
-            result = Select(condition, value, result)
+    if quotient and least_b <= 0:  # A choice would become a branch, and part it from its remainder.
+        return _wrapping(Mul, result, Select(is_special, b, one))
     return result
 
 
 def _float_extreme(kind: type, a: PrimExpr, b: PrimExpr, is_native: bool) -> PrimExpr:
     """The choice is one x86 instruction, and keeps a NaN in `a`. That is a reduction's accumulator."""
-    if type(_scalar(a)) is FloatImm:
+    if type(scalar_of(a)) is FloatImm:
         a, b = b, a
     chosen = Select(b < a if kind is Min else b > a, b, a)
-    if type(_scalar(b)) is FloatImm and not math.isnan(_scalar(b).value):
+    if type(scalar_of(b)) is FloatImm and not math.isnan(scalar_of(b).value):
         return chosen
     return kind(a, b) if is_native else Select(maths.isnan(b), const(math.nan, a.dtype), chosen)
 
@@ -159,8 +162,8 @@ def _address_arithmetic(stmt: Any) -> set[int]:
 class _Numbers:
     """The rules for the expressions of one statement."""
 
-    def __init__(self, stmt: Stmt, facts: Facts, language: str) -> None:
-        self.facts, self.language = facts, language
+    def __init__(self, stmt: Stmt, facts: Facts, function: Function) -> None:
+        self.facts, self.language, self.reciprocals = facts, function.language, function.reciprocals
         self.addresses = _address_arithmetic(stmt)
 
     def cannot_overflow(self, node: PrimExpr) -> bool:
@@ -199,7 +202,8 @@ class _Numbers:
             exact = dtype.is_signed and self.cannot_overflow(node)
             return rebuilt(node, operands) if exact else _wrapping(kind, *operands)
         if kind in DIVISIONS:
-            return _divide(kind, operands[0], operands[1], self.least(node.a), self.least(node.b))
+            reciprocal = next((each.parameter for each in self.reciprocals if each.divisor is node.b), None)
+            return _divide(kind, operands[0], operands[1], self.least(node.a), self.least(node.b), reciprocal)
         if kind in _SHIFTS:
             return _shift(kind, *operands)
         if kind is Max and self.language in ("cuda", "opencl"):
@@ -233,6 +237,6 @@ def lower_numbers(function: Function, unit: Unit) -> Function:
     def lower(stmt: Stmt, facts: Facts) -> Stmt:
         if not any(expr.operands for expr in stmt.expressions):
             return stmt
-        return Rewriter(_Numbers(stmt, facts, function.language).lower).statement(stmt)
+        return Rewriter(_Numbers(stmt, facts, function).lower).statement(stmt)
 
     return function._replace(body=function.facts.rewrite(function.body, lower))

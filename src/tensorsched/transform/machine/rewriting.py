@@ -102,6 +102,10 @@ def is_vector(node: PrimExpr) -> bool:
     return node.dtype.lanes > 1
 
 
+def scalar_of(value: PrimExpr) -> Any:
+    return value.value if type(value) is Broadcast else value
+
+
 def lane_of(vector: PrimExpr, lane: int) -> PrimExpr:
     if vector.dtype.lanes == 1:
         return vector

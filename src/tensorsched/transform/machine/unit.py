@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -56,6 +56,14 @@ class Thread(NamedTuple):
     extent: PrimExpr
 
 
+class Reciprocal(NamedTuple):
+    """Stands in for a divisor that is the same throughout a kernel."""
+
+    divisor: PrimExpr  # As the kernel writes it.
+    parameter: Var
+    value: PrimExpr  # For the host to pass.
+
+
 class Function(NamedTuple):
     name: str
     role: Role
@@ -70,6 +78,7 @@ class Function(NamedTuple):
     resident_blocks: int = 0
     cluster_blocks: int = 0
     dynamic_shared_bytes: int = 0
+    reciprocals: Sequence[Reciprocal] = ()
 
 
 class Unit:

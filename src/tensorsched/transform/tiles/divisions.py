@@ -12,7 +12,7 @@ from typing import Any
 from tensorsched.tir.blocks import store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import BufferLoad, Div, Mod, PrimExpr
-from tensorsched.tir.stmt import For, ForKind, Stmt, sequence
+from tensorsched.tir.stmt import For, ForKind, IfThenElse, Stmt, sequence
 from tensorsched.tir.traverse import Task, rewrite_expr, run
 from tensorsched.tir.walk import bound_variable, map_children, rewrite, statements
 from tensorsched.transform.tiles.scopes import allocated
@@ -52,6 +52,8 @@ def _hoisted(loop: For) -> Stmt:
         if own := stmt.expressions:
             stmt = stmt.with_expressions([rewrite_expr(x, lambda node: place(node, unrolled)) for x in own])
         around = [*unrolled, stmt] if type(stmt) is For and stmt.kind is ForKind.UNROLLED else unrolled
+        if type(stmt) is IfThenElse:  # The other branch is the rare way, which must not delay the usual one.
+            return stmt.replace(then_case=(yield visit(stmt.then_case, around)))
         return (yield from map_children(stmt, lambda child: visit(child, around)))
 
     body = loop.replace(body=run(visit(loop.body, [])))
