@@ -33,6 +33,7 @@ class Economy(NamedTuple):
     launch: float  # Instructions that take as long as starting another pass.
     most_held: int  # Elements of one stage in a typical tile.
     most_blur: int
+    shortest_row: int  # Terms along memory that are worth sharing out among lanes or threads.
     has_only_registers: bool = False  # For its members to live in.
 
 
@@ -196,9 +197,17 @@ class Group:
 
 def is_streamed(node: Node) -> bool:
     """Whether a reduction uses each element of its inputs about once, so that tiling has nothing to gain."""
-    if not (node.is_long and node.reads and node.may_reorder):
+    if not (node.is_reduction and node.reads and node.may_reorder):
         return False
     return node.volume * node.steps <= 2 * node.sources
+
+
+def _is_row_reduction(economy: Economy, node: Node) -> bool:
+    """A short one is too if its terms lie side by side, where a tile of results would have to gather them."""
+    if not is_streamed(node):
+        return False
+    is_run = len(node.reduce_axes) == 1 and node.main_read_stride(node.reduce_axes[0]) == 1
+    return node.is_long or (is_run and node.steps >= economy.shortest_row)
 
 
 def _is_whole_row(node: Node, pattern: Pattern) -> bool:
@@ -207,26 +216,27 @@ def _is_whole_row(node: Node, pattern: Pattern) -> bool:
     )
 
 
-def _kept_axes(root: Node) -> list[int] | None:
+def _kept_axes(economy: Economy, root: Node) -> list[int] | None:
     """The axes of `root` that a streamed reduction among its near producers keeps."""
     if root.is_reduction:
-        return list(range(len(root.shape))) if is_streamed(root) else None
+        return list(range(len(root.shape))) if _is_row_reduction(economy, root) else None
     near = Group(root, lambda _, node, pattern: not node.is_reduction and not pattern.has_halo, [])
     for operand in near.operands:
         node, pattern = operand.node, operand.pattern
         # A short reduction, such as the one that joins pieces, is no reason to give a long row to one task.
-        is_minor = root.volume > node.volume * max(16 * node.steps, _LONG_ROW)
-        if node.is_regular and is_streamed(node) and _is_whole_row(node, pattern) and not is_minor:
+        longest = max(16 * node.steps, _LONG_ROW) if node.is_long else 2 * node.steps
+        fits = node.is_regular and _is_row_reduction(economy, node) and _is_whole_row(node, pattern)
+        if fits and root.volume <= node.volume * longest:
             return sorted(pattern.axes)
     return None
 
 
-def _fits_row(group: Group, node: Node, pattern: Pattern) -> bool:
+def _fits_row(economy: Economy, group: Group, node: Node, pattern: Pattern) -> bool:
     kept = group.kept or []
     rest = Pattern(tuple(dim if dim.axis in kept else Dim() for dim in pattern.dims), pattern.shape)
     if not group.covers(rest, kept):
         return False
-    return not node.is_reduction or (is_streamed(node) and _is_whole_row(node, rest))
+    return not node.is_reduction or (_is_row_reduction(economy, node) and _is_whole_row(node, rest))
 
 
 def _typical_tile(group: Group, sizes: Sequence[int]) -> list[int]:
@@ -275,9 +285,9 @@ def form_groups(flow: Flow, economy: Economy) -> Iterator[Group | Node]:
         if not node.is_regular:
             yield node
             continue
-        kept = _kept_axes(node)
-        group = None if kept is None else Group(node, _fits_row, kept)
-        if group is None or not any(member.is_long for member in group.members):
+        kept = _kept_axes(economy, node)
+        group = None if kept is None else Group(node, functools.partial(_fits_row, economy), kept)
+        if group is None or not any(member.is_reduction for member in group.members):
             group = Group(node, functools.partial(_fits_tile, economy), None)
         if group.kept is None and not node.shape:  # A single element has no tiles.
             yield node

@@ -67,9 +67,13 @@ def _sweep(group: Group, node: Node) -> _Sweep:
     return _Sweep(axes, extents, mergeable_run(axes, extents, node.reads))
 
 
+def _main_reduction(group: Group) -> Node:
+    return max((node for node in group.members if node.is_reduction), key=lambda node: node.steps)
+
+
 def _lane_axis(group: Group) -> int | None:
     """The kept axis that runs along memory, if the reductions do not."""
-    main = max((node for node in group.members if node.is_long), key=lambda node: node.steps)
+    main = _main_reduction(group)
     loops = {number: axis for number, axis in _kept_loops(group, main).items() if main.main_read_stride(axis)}
     if runs_along_reduction(main) or not loops:
         return None
@@ -180,7 +184,7 @@ def _powers(least: int, most: int) -> list[int]:
 def rows_on_gpu(group: Group, gpu: Gpu, choices: Choices) -> None:
     root, lane_axis = group.root.stage, _lane_axis(group)
     sweeps = {node: _sweep(group, node) for node in group.members}
-    main = max((node for node in group.members if node.is_long), key=lambda node: node.steps)
+    main = _main_reduction(group)
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
     if lane_axis is None:
         width = min((_width(group, *each) for each in sweeps.items() if each[1].length > 1), default=1)

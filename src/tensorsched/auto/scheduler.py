@@ -33,9 +33,17 @@ from tensorsched.te.tensor import Tensor
 from tensorsched.tir.expr import PrimExpr
 from tensorsched.tir.reducer import as_tuple
 
-_ON_CPU = Economy(tiles=((32, 256), (8, 16, 128)), round_trip=8, launch=2e4, most_held=2**15, most_blur=2)
+_ON_CPU = Economy(
+    tiles=((32, 256), (8, 16, 128)), round_trip=8, launch=2e4, most_held=2**15, most_blur=2, shortest_row=16
+)
 _ON_GPU = Economy(
-    tiles=((8, 4), (2, 4, 4)), round_trip=20, launch=5e7, most_held=160, most_blur=1, has_only_registers=True
+    tiles=((8, 4), (2, 4, 4)),
+    round_trip=20,
+    launch=5e7,
+    most_held=160,
+    most_blur=1,
+    shortest_row=10,
+    has_only_registers=True,
 )
 
 
