@@ -16,6 +16,7 @@ from tensorsched.auto.groups import Group, Operand
 from tensorsched.auto.hardware import Cpu
 from tensorsched.auto.patterns import Pattern, run_length
 from tensorsched.auto.search import blend
+from tensorsched.transform.machine.transposes import SIDES
 
 _LATENCY = 4
 _LINE, _PAGE, _WAYS, _STREAMS = 64, 4096, 6, 7
@@ -57,6 +58,19 @@ class Layout:
         rank, extents = self.group.rank, self.group.extents
         spatial = [a * b for a, b in zip(tiling.registers[:rank], tiling.tasks, strict=False)]
         return spatial + [math.ceil(a / b) for a, b in zip(extents[rank:], tiling.tasks[rank:], strict=True)]
+
+    def transposed_block(self, operand: Operand, tiling: Tiling) -> tuple[int, int]:
+        """The rows and columns that packing can transpose at once in registers, if it has to transpose."""
+        along, extents = (
+            operand.pattern.dim_along(tiling.lane_axis),
+            operand.pattern.extents(self.task_tile(tiling)),
+        )
+        if along is None or operand.run_dim in (None, along):
+            return 1, 1
+        sides = [side for side in SIDES if side <= self.lanes]
+        rows = max((side for side in sides if tiling.registers[tiling.lane_axis] % side == 0), default=0)
+        columns = max((side for side in sides if side <= extents[operand.run_dim or 0]), default=0)
+        return (rows, columns) if rows and columns else (1, 1)
 
     def vectors(self, pattern: Pattern, tile: Sequence[int], lane_axis: int) -> int:
         """The registers that hold what a tile touches: a vector for each shifted run, or else scalars."""
@@ -148,7 +162,9 @@ class Demand:
         stride = pattern.stride(tiling.lane_axis, operand.node.strides)
         if is_packed:
             each = (3 + operand.operations) / min(self.layout.lanes, run)
-            if stride not in (0, 1):  # Each element goes to a line of its own, and those must stay cached.
+            if (side := min(self.layout.transposed_block(operand, tiling))) > 1:
+                each = (5 + operand.operations) / side
+            elif stride not in (0, 1):  # Each element goes to a line of its own, and those must stay cached.
                 each = (
                     0.8
                     * max(run * tiling.registers[tiling.lane_axis] * operand.bytes / self.cpu.first_cache, 1)
@@ -210,7 +226,7 @@ class Demand:
     def cycles(self) -> float:
         group, cpu, tiling, rank = self.group, self.cpu, self.tiling, self.group.rank
         arithmetic, loads, has_loop = self.arithmetic, self.loads.copy(), group.anchor is not None
-        loads[has_loop] += 1.7 * max(self.registers - cpu.registers, 0)
+        loads[has_loop] += 4 * max(self.registers - cpu.registers, 0)
         tile = blend(arithmetic[0], loads[0])
         if has_loop:
             # A step waits for the one before, unless other accumulators keep the core busy.

@@ -37,6 +37,7 @@ def _pack(stage: Stage, operand: Operand, layout: Layout, tiling: Tiling) -> Non
         range(len(axes)), key=lambda dim: -abs(operand.node.strides[dim]) if extents[dim] > 1 else -math.inf
     )
     loops: list[Any] = [axes[dim] for dim in in_memory]
+    across = axes[along or 0]
     if (
         along is not None
         and pattern.dims[along].axis == lane_axis
@@ -47,11 +48,18 @@ def _pack(stage: Stage, operand: Operand, layout: Layout, tiling: Tiling) -> Non
         panel, *rest = stage.transform_layout(in_panels) or []
         by_dim = dict(zip(order, rest, strict=True))
         loops = [loop for dim in in_memory for loop in ([panel] if dim == along else []) + [by_dim[dim]]]
-        extents[along] = width
+        extents[along], across = width, by_dim[along]
     else:
         store_in_order(stage, order)
+    run, (rows, columns) = extents[in_memory[-1]], layout.transposed_block(operand, tiling)
+    if rows > 1:
+        loops.remove(across)
+        band, row = cut(stage, across, rows)
+        piece, lane = cut(stage, loops.pop(), columns, shift_last=True)
+        arrange(stage, loops, [band, piece, row, lane])
+        unroll(stage, [row, lane], lanes=lane)
+        return
     arrange(stage, loops)
-    run = extents[in_memory[-1]]
     if run > 1:
         stage.vectorize(stage.split(loops[-1], run if run <= 4 * layout.lanes else 2 * layout.lanes)[1])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorsched.analysis.banks import WARP, WIDEST_LOAD
@@ -50,9 +50,12 @@ class _Sweep(NamedTuple):
         return math.prod(self.extents[len(self.axes) - self.run :])
 
 
-def _kept_loops(group: Group, node: Node) -> dict[int, IterVar]:
+_NO_SWEEP = _Sweep([], [], 0)
+
+
+def _kept_loops(group: Group, node: Node, stage: Stage | None = None) -> dict[int, IterVar]:
     """A member's axis for each axis that the group keeps."""
-    pairs = zip(group.members[node].dims, node.stage.op.axis, strict=True)
+    pairs = zip(group.members[node].dims, (stage or node.stage).op.axis, strict=True)
     return {dim.axis: axis for dim, axis in pairs if dim.axis is not None and dim.axis in (group.kept or ())}
 
 
@@ -99,24 +102,39 @@ def _in_lanes(stage: Stage, sweep: _Sweep, lanes: int, vectors: int) -> list[Sta
     return partials
 
 
+def _parts_on_cpu(group: Group, lane_axis: int | None) -> Iterator[tuple[Node, Stage, _Sweep]]:
+    """The stages that do each member's work, the root's first."""
+    for node in group.members:
+        sweep = _sweep(group, node)
+        if node is group.root and node.is_reduction and lane_axis is not None:
+            # Sums that grew in the result would contend with the next task's for the cache line between them.
+            sums = stage_of(node.stage, node.stage.schedule.cache_write(node.op.outputs, "global"))
+            moved = dict(zip(node.reduce_axes, sums.op.reduce_axis, strict=True))
+            yield node, node.stage, _NO_SWEEP
+            yield node, sums, sweep._replace(axes=[moved[axis] for axis in sweep.axes])
+        else:
+            yield node, node.stage, sweep
+
+
 def rows_on_cpu(group: Group, cpu: Cpu, choices: Choices) -> None:
     root, lane_axis, stages = group.root.stage, _lane_axis(group), []
     sweeps = {node: _sweep(group, node) for node in group.members}
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
-    for node, sweep in sweeps.items():
-        stage, lanes = node.stage, cpu.lanes(element_bytes(node))
+    for node, stage, sweep in _parts_on_cpu(group, lane_axis):
+        lanes = cpu.lanes(element_bytes(node))
         stages.append(stage)
         if lane_axis is None and node.is_reduction:
             stages += _in_lanes(stage, sweep, lanes, choices.number("partials", 4, (1, 2, 4, 8, 16)))
-            sweep = _Sweep([], [], 0)
-        kept = _kept_loops(group, node)
+            sweep = _NO_SWEEP
+        kept = _kept_loops(group, node, stage)
         lane = kept.pop(lane_axis, None) if lane_axis is not None else None
         outer = list(kept.values())
         if lane is not None and lane_axis is not None and stage is root:
             # Wide strips stream best, as long as there are enough, and a reread strip stays in the cache.
             longest = max(each.length for each in sweeps.values())
             widest = 4096 if len(sweeps) == 1 else cpu.second_cache // (8 * longest)
-            width = max(min(widest, rows // (4 * cpu.cores)) // (2 * lanes), 1) * 2 * lanes
+            strips = math.ceil(group.extents[lane_axis] / max(min(widest, rows // (2 * cpu.cores)), 1))
+            width = math.ceil(group.extents[lane_axis] / (strips * 2 * lanes)) * 2 * lanes
             width = choices.number("strip", width, [2 * lanes << n for n in range(9)])
             strip, lane = stage.split(lane, min(width, group.extents[lane_axis]))
             outer.append(strip)

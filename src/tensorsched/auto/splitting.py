@@ -20,7 +20,8 @@ def _pieces(node: Node, hardware: Cpu | Gpu) -> int:
         units = hardware.cores if node.volume * node.steps >= 2**17 else 0
         # Sums of columns stream best if each task takes whole rows.
         along_rows = (4, 2**13) if runs_along_reduction(node) else (4 * min(node.volume, 4096), 256)
-        enough, shortest = along_rows if is_streamed(node) else (256, 256)
+        in_tiles = (2048, 1024) if node.volume > 128 else (256, 256)
+        enough, shortest = along_rows if is_streamed(node) else in_tiles
     elif is_streamed(node):
         units = hardware.multiprocessors
         enough, shortest = (8, 2**13) if runs_along_reduction(node) else (256, 256)

@@ -25,6 +25,7 @@ from tensorsched.transform.machine.remainders import conceal_remainders
 from tensorsched.transform.machine.stages import outline_stages
 from tensorsched.transform.machine.storage import lower_storage
 from tensorsched.transform.machine.tasks import outline_tasks
+from tensorsched.transform.machine.transposes import transpose_blocks
 from tensorsched.transform.machine.unit import Function, Unit
 from tensorsched.transform.machine.unrolling import limit_unrolling
 from tensorsched.transform.machine.vector_memory import choose_vector_accesses
@@ -43,6 +44,7 @@ PASSES: tuple[tuple[Callable[[Function, Unit], Function], tuple[str, ...]], ...]
     (lower_packing, _C_FAMILY),
     (split_lanes, _C_FAMILY),
     (lower_kernel_memory, _GPU),
+    (transpose_blocks, ("llvm",)),
     (cut_odd_widths, ("llvm",)),
     (choose_vector_accesses, ("llvm",)),
     (lower_maths, _ALL),

@@ -28,10 +28,11 @@ from tensorsched.tir.buffer import decl_buffer
 from tensorsched.tir.dtype import INT64
 from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import cast, const, maximum, unravel
-from tensorsched.tir.stmt import NOTHING, Evaluate, For, ForKind, LetStmt, Stmt, sequence
+from tensorsched.tir.stmt import NOTHING, BufferStore, Evaluate, For, ForKind, LetStmt, Stmt, sequence
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import rewrite, statements, substitute_stmt
 from tensorsched.transform.barriers import is_barrier
+from tensorsched.transform.machine.transposes import SIDES
 from tensorsched.transform.tiles.fusion import as_one_store
 from tensorsched.transform.tiles.scopes import allocated, nested
 from tensorsched.transform.tiles.vectors import as_vector, innermost_axis, vector_axis
@@ -84,7 +85,29 @@ class _Lowering:
     def map(self, block: Map) -> Stmt:
         if type(block.body) is Evaluate or any(map(atomic_place, statements(block))):
             return _nest(extents_of(block.shape), rewrite(block.body, {LetStmt: _private}))
-        return self.vectors(extents_of(block.shape), vector_axis(block), as_one_store(block.body))
+        extents, axis, body = extents_of(block.shape), vector_axis(block), as_one_store(block.body)
+        last = body.indices[-1] if is_tile(body) else axis
+        if last is not axis and last in extents and min(extents[last], extents.get(axis, 1)) >= SIDES[0]:
+            return self.transposing(extents, axis, last, body)
+        return self.vectors(extents, axis, body)
+
+    def transposing(self, extents: Mapping[Var, int], axis: Var, last: Var, store: BufferStore) -> Stmt:
+        """Fill a tile by square blocks, which are loaded along `axis` and then transposed in registers."""
+        width, height = (min(extents[each], self.lanes) for each in (axis, last))
+        row, lane = Var("row"), Var("lane")
+        moved: Any = substitute_stmt(store, {axis: axis * width + lane, last: last * height + row})
+
+        def steps(state: Any) -> Stmt:
+            (held,) = state(row, lane)
+            loaded = as_vector(store_to(held, moved.value), lane, width)
+            stored = loop(lane, width, moved.replace(value=held), ForKind.VECTORIZED)
+            return sequence([loop(row, height, loaded), loop(row, height, stored, ForKind.UNROLLED)])
+
+        blocks = {**extents, last: extents[last] // height}
+        del blocks[axis]
+        return _nest(
+            {**blocks, axis: extents[axis] // width}, _with_states([store.value], [height, width], steps)
+        )
 
     def fold(self, block: Any) -> Stmt:
         extents, axis = extents_of(block.shape), axes_of(block.shape)[block.axis]
