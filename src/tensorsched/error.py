@@ -27,9 +27,12 @@ class Span(NamedTuple):
 
 
 def user_span() -> Span | None:
-    """The innermost line being run that is not part of tensorsched."""
+    """The innermost line being run that is neither tensorsched's nor PyTorch's, which calls operators."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_globals.get("__name__", "").startswith("torch.")
+    ):
         frame = frame.f_back
     return None if frame is None else Span(frame.f_code.co_filename, frame.f_lineno)
 

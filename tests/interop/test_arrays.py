@@ -130,3 +130,11 @@ def test_two_devices(cupy):
 def test_it_does_not_load_pytorch():
     program = "import sys, tensorsched as ts; ts.op; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_annotations_may_name_what_is_never_defined():
+    @ts.op
+    def doubled(X: Matrix):  # noqa: F821
+        return X * 2
+
+    assert doubled(np.arange(3)).tolist() == [0, 2, 4]

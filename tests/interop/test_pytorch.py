@@ -347,3 +347,8 @@ def test_the_examples_of_the_manual(tmp_path):
     (path := tmp_path / "examples.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)))
     names = runpy.run_path(str(path))
     assert_close(names["d"], torch.cdist(names["a"], names["b"], 1))
+
+
+def test_a_refusal_names_the_line_of_the_call_and_not_one_of_pytorch():
+    with pytest.raises(ts.TVMError, match=r"test_pytorch\.py.*cfloat"):
+        ts.torch_op(lambda X: X + 1)(torch.ones(2).cfloat())

@@ -14,6 +14,7 @@ from tensorsched.error import TVMError, refusal
 from tensorsched.runtime import Module
 from tensorsched.runtime.dlpack import is_array
 from tensorsched.te.dataflow import copy_of
+from tensorsched.te.define import unannotated
 from tensorsched.te.operation import PlaceholderOp
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.dtype import DataType
@@ -114,7 +115,7 @@ def name_of(function: Any) -> str:
 
 def _argument_names(function: Callable[..., Any], count: int, keywords: Iterable[str]) -> list[str]:
     """A name for each of `count` positional arguments, and then for each keyword."""
-    signature = inspect.signature(function)
+    signature = inspect.signature(unannotated(function))
     try:
         bound = signature.bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tensorsched import abi
-from tensorsched.auto.tuning.samples import Variety, given_sizes, sample, variables_of, view_of
+from tensorsched.auto.tuning.samples import Variety, sample, view_of
 from tensorsched.auto.versions import usual_sizes
 from tensorsched.error import TVMError
 from tensorsched.runtime import ndarray
@@ -18,6 +18,7 @@ from tensorsched.runtime.devices import Device
 from tensorsched.runtime.dlpack import is_array
 from tensorsched.runtime.function import Function
 from tensorsched.te.reference import array_shape, bind_sizes
+from tensorsched.te.reference.sampling import given_sizes, variables_of
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import Var
 

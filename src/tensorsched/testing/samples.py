@@ -12,7 +12,7 @@ from tensorsched.te.dependencies import producers_first
 from tensorsched.te.operation import ComputeOp, PlaceholderOp
 from tensorsched.te.reference import OutOfRange, Result, array_shape, bind_sizes, evaluate
 from tensorsched.te.reference.elements import Array, from_stored
-from tensorsched.te.reference.sampling import draw
+from tensorsched.te.reference.sampling import draw, given_sizes
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.dtype import DataType
 from tensorsched.tir.expr import ProducerLoad, Var
@@ -26,13 +26,7 @@ def choose_sizes(
 ) -> dict[Var, Any]:
     roots = [root for arg in args for root in (arg.shape if isinstance(arg, Tensor) else [arg])]
     variables = [node for node in post_order(*roots) if isinstance(node, Var)]
-    chosen = dict(scalars)
-    for key, value in sizes.items():
-        named = [each for each in variables if (each.name == key if isinstance(key, str) else each is key)]
-        if not named:
-            raise TVMError(f"`sizes` names {key}, but the variables of the arguments are {variables}.")
-        chosen.update(dict.fromkeys(named, value))
-    chosen = bind_sizes(arrays, chosen)
+    chosen = bind_sizes(arrays, {**scalars, **given_sizes(sizes, variables)})
     for position, variable in enumerate(variables):
         size = _SIZES[position % len(_SIZES)]
         chosen.setdefault(

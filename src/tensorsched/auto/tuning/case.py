@@ -19,13 +19,14 @@ from tensorsched.auto.hardware import Cpu, Gpu
 from tensorsched.auto.scheduler import first_that_applies, outputs_among, plan, usual_plan
 from tensorsched.auto.tuning.host import describe
 from tensorsched.auto.tuning.problem import Problem, packed
-from tensorsched.auto.tuning.samples import by_object, given_sizes, variables_of, view_of
+from tensorsched.auto.tuning.samples import view_of
 from tensorsched.error import TVMError
 from tensorsched.runtime.dlpack import is_array
 from tensorsched.target import BACK_ENDS, Target
 from tensorsched.te.operation import PlaceholderOp
 from tensorsched.te.reference import Evaluator, array_shape, bind_sizes, from_stored
 from tensorsched.te.reference.expressions import scalar
+from tensorsched.te.reference.sampling import by_object, given_sizes, variables_of
 from tensorsched.te.schedule import Schedule
 from tensorsched.te.tensor import Tensor
 from tensorsched.tir.dtype import NOT_IN_NUMPY

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsched.arith import ZERO, Facts
-from tensorsched.error import TVMError, located, user_facing
-from tensorsched.te.define import compute, refusal
+from tensorsched.error import TVMError, located, refusal, user_facing
+from tensorsched.te.define import compute
 from tensorsched.te.dependencies import producers_first
 from tensorsched.te.gradient.derivatives import backpropagate, only_if
 from tensorsched.te.gradient.recompute import with_own_broadcasts

@@ -12,7 +12,7 @@ from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.calls import storage_sync
 from tensorsched.tir.expr import BufferLoad, Var
 from tensorsched.tir.operators import bitwise_or, is_const, reinterpret
-from tensorsched.tir.stmt import NOTHING, Evaluate, Stmt, guarded, sequence
+from tensorsched.tir.stmt import NOTHING, Evaluate, Stmt, allocated, guarded, sequence
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.instructions import UINT32
 from tensorsched.transform.tensor_cores.overlap import Await
@@ -23,7 +23,6 @@ from tensorsched.transform.tensor_cores.swizzle import Swizzled, swizzled_memory
 from tensorsched.transform.tiles.gpu import Lowering
 from tensorsched.transform.tiles.layouts import Cursor, Layout, bits_of, register_bits
 from tensorsched.transform.tiles.planning import Plan, Touch
-from tensorsched.transform.tiles.scopes import allocated
 
 
 class ProductPlan(Plan):

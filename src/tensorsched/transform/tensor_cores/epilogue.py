@@ -15,14 +15,22 @@ from tensorsched.tir.blocks import AXES, Map, is_tile, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, BufferLoad, PrimExpr, Var
 from tensorsched.tir.operators import all_of, conjuncts, const, if_then_else, reinterpret
-from tensorsched.tir.stmt import NOTHING, BufferStore, Evaluate, IfThenElse, Stmt, guarded, sequence
+from tensorsched.tir.stmt import (
+    NOTHING,
+    BufferStore,
+    Evaluate,
+    IfThenElse,
+    Stmt,
+    allocated,
+    guarded,
+    sequence,
+)
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.boxes import Copy, Host, find_box
 from tensorsched.transform.tensor_cores.swizzle import Swizzled
 from tensorsched.transform.tensor_cores.transfers import by_threads, coalescing
 from tensorsched.transform.tiles.layouts import LANE_BITS, Cursor, Layout, bits_of, log2, register_bits
-from tensorsched.transform.tiles.scopes import allocated
 from tensorsched.transform.tiles.vectors import contiguous_axis, margin_of, memory_accesses
 
 CHUNK_BYTES = 2048

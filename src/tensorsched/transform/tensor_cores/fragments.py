@@ -17,11 +17,10 @@ from tensorsched.tir.calls import fragment_call
 from tensorsched.tir.expr import BufferLoad, IntImm, PrimExpr, Var, is_call
 from tensorsched.tir.function import PrimFunc
 from tensorsched.tir.operators import cast, const, is_const, reinterpret
-from tensorsched.tir.stmt import NOTHING, Allocate, BufferStore, Stmt, is_thread_scope, sequence
+from tensorsched.tir.stmt import NOTHING, Allocate, BufferStore, Stmt, allocated, is_thread_scope, sequence
 from tensorsched.tir.walk import rewrite, statements
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.instructions import UINT32
-from tensorsched.transform.tiles.scopes import allocated
 
 _SHAPES = ((16, 16, 16), (32, 8, 16), (8, 32, 16))
 _OPERANDS = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}

@@ -14,7 +14,17 @@ from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.calls import storage_sync
 from tensorsched.tir.expr import Call, Var
 from tensorsched.tir.operators import const
-from tensorsched.tir.stmt import NOTHING, AttrStmt, Evaluate, LetStmt, Stmt, guarded, sequence, stmt_list
+from tensorsched.tir.stmt import (
+    NOTHING,
+    AttrStmt,
+    Evaluate,
+    LetStmt,
+    Stmt,
+    allocated,
+    guarded,
+    sequence,
+    stmt_list,
+)
 from tensorsched.tir.walk import bound_variable, rewrite, statements
 from tensorsched.transform.barriers import SWIZZLED, teams
 from tensorsched.transform.machine.unit import CLUSTER_BLOCKS, RESIDENT_BLOCKS
@@ -33,7 +43,6 @@ from tensorsched.transform.tiles.fusion import defined, steps, used
 from tensorsched.transform.tiles.gpu import Lowering
 from tensorsched.transform.tiles.ordering import order_accesses
 from tensorsched.transform.tiles.planning import Plan
-from tensorsched.transform.tiles.scopes import allocated
 from tensorsched.transform.tiles.vectors import contiguous_axis, memory_accesses
 
 _MOST_PRODUCERS, _MOST_CONSUMERS = 128, 512  # Threads.

@@ -10,7 +10,7 @@ from tensorsched.tir.blocks import Bind, Block, Gemm, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import const, is_const
-from tensorsched.tir.stmt import BufferStore, For, Stmt, guarded, sequence, statement, stmt_list
+from tensorsched.tir.stmt import BufferStore, For, Stmt, allocated, guarded, sequence, statement, stmt_list
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import rewrite, substitute_stmt
 from tensorsched.transform.barriers import UNIFORM
@@ -19,7 +19,6 @@ from tensorsched.transform.tensor_cores.rings import Fetch, last_use
 from tensorsched.transform.tensor_cores.roles import all_defined, all_used, is_staged
 from tensorsched.transform.tensor_cores.selection import Selection, accumulates
 from tensorsched.transform.tiles.fusion import defined, has_effect, steps
-from tensorsched.transform.tiles.scopes import allocated
 
 
 def _commute(a: Stmt, b: Stmt) -> bool:

@@ -11,13 +11,12 @@ from tensorsched.tir.blocks import AXES, DEPTH, Gemm
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import BufferLoad, PrimExpr, Var
 from tensorsched.tir.operators import const
-from tensorsched.tir.stmt import For, ForKind, IfThenElse, LetStmt, Stmt, sequence
+from tensorsched.tir.stmt import For, ForKind, IfThenElse, LetStmt, Stmt, allocated, sequence
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.transform.tensor_cores.instructions import UINT32, shared
 from tensorsched.transform.tensor_cores.selection import GROUP_BITS, OPERAND_TYPES, STEP_BYTES, axis_of
 from tensorsched.transform.tensor_cores.swizzle import Swizzled
 from tensorsched.transform.tiles.layouts import LANE_BITS, Cursor, Layout, log2, register_bits, statement_bits
-from tensorsched.transform.tiles.scopes import allocated
 
 _WIDEST_BITS = 8  # Of the columns of one wgmma.
 

@@ -15,14 +15,13 @@ from tensorsched.tir.blocks import STAGES, Bind, Block, Map, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, PrimExpr, Select, Var
 from tensorsched.tir.operators import all_of, const
-from tensorsched.tir.stmt import For, ForKind, Stmt, sequence, statement, stmt_list
+from tensorsched.tir.stmt import For, ForKind, Stmt, allocated, sequence, statement, stmt_list
 from tensorsched.transform.barriers import SWIZZLED, UNIFORM
 from tensorsched.transform.machine.unit import ROLLED_COPIES
 from tensorsched.transform.tensor_cores import instructions
 from tensorsched.transform.tensor_cores.instructions import PAIR
 from tensorsched.transform.tensor_cores.roles import all_used, is_staged, tile_of
 from tensorsched.transform.tensor_cores.swizzle import room_for, swizzled_memory
-from tensorsched.transform.tiles.scopes import allocated
 
 _MOST_SLOTS = 16
 

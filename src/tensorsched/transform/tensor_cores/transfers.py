@@ -14,7 +14,7 @@ from tensorsched.tir.blocks import Map, Shape, axes_of, store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, BufferLoad, PrimExpr, Var
 from tensorsched.tir.operators import all_of, const, if_then_else
-from tensorsched.tir.stmt import NOTHING, ForKind, IfThenElse, Stmt, guarded, sequence
+from tensorsched.tir.stmt import NOTHING, ForKind, IfThenElse, Stmt, allocated, guarded, sequence
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import redirect, substitute_stmt
 from tensorsched.transform.machine.unit import ROLLED_COPIES
@@ -37,7 +37,6 @@ from tensorsched.transform.tiles.layouts import (
     register_bits,
 )
 from tensorsched.transform.tiles.planning import stream_of
-from tensorsched.transform.tiles.scopes import allocated
 
 _IN_FLIGHT, _IN_FALLBACK = 32, 8  # Accesses of one thread. A fallback has few registers.
 

@@ -28,13 +28,23 @@ from tensorsched.tir.buffer import decl_buffer
 from tensorsched.tir.dtype import INT64
 from tensorsched.tir.expr import PrimExpr, Var
 from tensorsched.tir.operators import cast, const, maximum, unravel
-from tensorsched.tir.stmt import NOTHING, BufferStore, Evaluate, For, ForKind, LetStmt, Stmt, sequence
+from tensorsched.tir.stmt import (
+    NOTHING,
+    BufferStore,
+    Evaluate,
+    For,
+    ForKind,
+    LetStmt,
+    Stmt,
+    allocated,
+    sequence,
+)
 from tensorsched.tir.traverse import substitute_expr
 from tensorsched.tir.walk import rewrite, statements, substitute_stmt
 from tensorsched.transform.barriers import is_barrier
 from tensorsched.transform.machine.transposes import SIDES
 from tensorsched.transform.tiles.fusion import as_one_store
-from tensorsched.transform.tiles.scopes import allocated, nested
+from tensorsched.transform.tiles.scopes import nested
 from tensorsched.transform.tiles.vectors import as_vector, innermost_axis, vector_axis
 
 
@@ -86,7 +96,7 @@ class _Lowering:
         if type(block.body) is Evaluate or any(map(atomic_place, statements(block))):
             return _nest(extents_of(block.shape), rewrite(block.body, {LetStmt: _private}))
         extents, axis, body = extents_of(block.shape), vector_axis(block), as_one_store(block.body)
-        last = body.indices[-1] if is_tile(body) else axis
+        last = body.indices[-1] if is_tile(body) and body.indices else axis
         if last is not axis and last in extents and min(extents[last], extents.get(axis, 1)) >= SIDES[0]:
             return self.transposing(extents, axis, last, body)
         return self.vectors(extents, axis, body)

@@ -12,10 +12,9 @@ from typing import Any
 from tensorsched.tir.blocks import store_to
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import BufferLoad, Div, Mod, PrimExpr
-from tensorsched.tir.stmt import For, ForKind, IfThenElse, Stmt, sequence
+from tensorsched.tir.stmt import For, ForKind, IfThenElse, Stmt, allocated, sequence
 from tensorsched.tir.traverse import Task, rewrite_expr, run
 from tensorsched.tir.walk import bound_variable, map_children, rewrite, statements
-from tensorsched.transform.tiles.scopes import allocated
 
 _MOST_REGISTERS = 16  # For one division.
 

@@ -14,11 +14,10 @@ from tensorsched.tir.blocks import Scan, axes_of
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import Call, PrimExpr, Select, Var
 from tensorsched.tir.operators import const
-from tensorsched.tir.stmt import NOTHING, For, ForKind, IfThenElse, Stmt, guarded, sequence
+from tensorsched.tir.stmt import NOTHING, For, ForKind, IfThenElse, Stmt, allocated, guarded, sequence
 from tensorsched.tir.walk import substitute_stmt
 from tensorsched.transform.all_reduce import is_symmetric
 from tensorsched.transform.tiles.layouts import LANE_BITS, Cursor, Layout, bits_of, register_bits
-from tensorsched.transform.tiles.scopes import allocated
 
 Values = Callable[[Cursor], Sequence[Any]]  # Those of the combiner at an element.
 _MOST_SHARED_BITS = 5  # Each thread reads every partial result of a digit.

@@ -27,7 +27,17 @@ from tensorsched.tir.blocks import (
 from tensorsched.tir.buffer import Buffer, decl_buffer
 from tensorsched.tir.expr import TRUE, BufferLoad, PrimExpr, Var
 from tensorsched.tir.operators import cast, const
-from tensorsched.tir.stmt import NOTHING, Allocate, AttrStmt, Evaluate, ForKind, Stmt, guarded, sequence
+from tensorsched.tir.stmt import (
+    NOTHING,
+    Allocate,
+    AttrStmt,
+    Evaluate,
+    ForKind,
+    Stmt,
+    allocated,
+    guarded,
+    sequence,
+)
 from tensorsched.tir.traverse import Task, run
 from tensorsched.tir.walk import map_children, redirect, statements, substitute_stmt
 from tensorsched.transform.barriers import UNIFORM
@@ -37,7 +47,7 @@ from tensorsched.transform.tiles.folds import Folding
 from tensorsched.transform.tiles.fusion import has_effect, steps
 from tensorsched.transform.tiles.layouts import Cursor, bits_of, log2, register_bits, statement_bits
 from tensorsched.transform.tiles.planning import Plan
-from tensorsched.transform.tiles.scopes import allocated, nested
+from tensorsched.transform.tiles.scopes import nested
 
 _UNROLLED_PRODUCTS = 1024  # More would overflow the instruction cache.
 

@@ -7,12 +7,7 @@ from typing import Any
 
 from tensorsched.tir.blocks import Bind, Block, is_tile, reads, writes
 from tensorsched.tir.buffer import Buffer
-from tensorsched.tir.expr import TRUE
-from tensorsched.tir.stmt import NOTHING, Allocate, LetStmt, Stmt, sequence, stmt_list
-
-
-def allocated(buffer: Buffer, body: Stmt) -> Stmt:
-    return Allocate(buffer.data, buffer.dtype, buffer.shape, TRUE, body)
+from tensorsched.tir.stmt import NOTHING, LetStmt, Stmt, allocated, sequence, stmt_list
 
 
 def nested(root: Stmt) -> Stmt:
