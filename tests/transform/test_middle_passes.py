@@ -191,3 +191,18 @@ def test_a_serial_loop_around_a_kernel_stays_on_the_host(on_gpu):
     s = te.create_schedule(B.op)
     s[B].bind(B.op.axis[1], thread("threadIdx.x"))
     assert "for " not in on_gpu(s, [B])
+
+
+def test_a_shifted_tile_of_symbolic_sizes_has_a_version_without_guards():
+    A, B = (te.placeholder((te.var(name), te.var("depth")), name=name.upper()) for name in "ab")
+    C = te.compute((A.shape[0], B.shape[0]), lambda i, j: A[i, 0] * B[j, 0], name="C")
+    s = te.create_schedule(C.op)
+    rows, row = s[C].split(C.op.axis[0], 8, shift_last=True)
+    band, tile = s[C].split(rows, 122)
+    panel, lane = s[C].split(C.op.axis[1], 48)
+    s[C].reorder(band, panel, tile, row, lane)
+    s[C].parallel(s[C].fuse(band, panel))
+    s[C].unroll(row)
+    s[C].vectorize(lane)
+    tiles = [loop for loop in found(tir.For, prepared(s, [A, B, C])) if loop.kind == tir.ForKind.UNROLLED]
+    assert not found(tir.IfThenElse, tiles[0])

@@ -56,7 +56,12 @@ class Reader(Knowledge):
     def exact(self, expr: PrimExpr) -> Form:
         """The value of any scalar integer expression."""
         form = self.congruent(expr)
-        return form if not expr.operands or self.fits(form, expr.dtype.limits) else Form.of(expr)
+        if not expr.operands or self.fits(form, expr.dtype.limits):
+            return form
+        # A guard may have settled the `min` that kept it small, and so keep it small itself.
+        least, greatest = expr.dtype.limits
+        is_held = self.constraints and not expr.reads and self.bounds_of(form)[0] >= least
+        return form if is_held and self.nonnegative(-form + greatest) else Form.of(expr)
 
     def unbounded(self, expr: PrimExpr) -> Form:
         """What `expr` would be if its arithmetic never wrapped: the meaning of an index as users write it."""
