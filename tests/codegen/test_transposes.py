@@ -57,3 +57,16 @@ def test_a_masked_tile_is_loaded_across_its_rows(target):
     )
     gram[(1,)](x, out, *x.shape, target=target)
     np.testing.assert_array_equal(out, np.pad(x @ x.T, (0, 11)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_tile_is_read_across_its_rows(dtype):
+    @ts.jit
+    def turned(x, out):
+        plane, i, j = tl.arange(0, 2)[:, None, None], tl.arange(0, 32), tl.arange(0, 8)
+        tile = tl.load(x + plane * 256 + i[:, None] * 8 + j)
+        tl.store(out + plane * 256 + j[:, None] * 32 + i, tl.permute(tile, (0, 2, 1)) + 1, mask=i < 29)
+
+    x, out = np.random.default_rng(0).integers(0, 99, (2, 32, 8)).astype(dtype), np.zeros((2, 8, 32), dtype)
+    turned[(1,)](x, out)
+    np.testing.assert_array_equal(out, (x.mT + 1) * (np.arange(32) < 29))

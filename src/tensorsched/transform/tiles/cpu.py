@@ -21,16 +21,16 @@ from tensorsched.tir.blocks import (
     fill,
     is_tile,
     new_tile,
+    reads,
     store_to,
     updated,
 )
 from tensorsched.tir.buffer import decl_buffer
 from tensorsched.tir.dtype import INT64
-from tensorsched.tir.expr import PrimExpr, Var
+from tensorsched.tir.expr import BufferLoad, PrimExpr, Var
 from tensorsched.tir.operators import cast, const, maximum, unravel
 from tensorsched.tir.stmt import (
     NOTHING,
-    BufferStore,
     Evaluate,
     For,
     ForKind,
@@ -40,7 +40,7 @@ from tensorsched.tir.stmt import (
     sequence,
 )
 from tensorsched.tir.traverse import substitute_expr
-from tensorsched.tir.walk import rewrite, statements, substitute_stmt
+from tensorsched.tir.walk import redirect, rewrite, statements, substitute_stmt
 from tensorsched.transform.barriers import is_barrier
 from tensorsched.transform.machine.transposes import SIDES
 from tensorsched.transform.tiles.fusion import as_one_store
@@ -78,6 +78,17 @@ def _private(stmt: Any) -> Stmt:
     return stmt.replace(value=places[0], body=sequence([update, stmt.body]))
 
 
+def _lies_across(access: Any, axis: Var, extents: Mapping[Var, int]) -> bool:
+    """Whether it is of a whole tile in which `axis` is not the last, and large enough for blocks."""
+    if not is_tile(access) or not access.indices or access.indices[-1] is axis:
+        return False
+    axes = [index for index in access.indices if index.variables]
+    is_whole = all(isinstance(index, Var) and index in extents for index in axes) and len(set(axes)) == len(
+        axes
+    )
+    return is_whole and all(x in set(axes) and extents[x] >= SIDES[0] for x in (axis, access.indices[-1]))
+
+
 class _Lowering:
     def __init__(self, vector_bytes: int, registers: int) -> None:
         self.lanes, self.registers = vector_bytes // 4, registers
@@ -96,13 +107,29 @@ class _Lowering:
         if type(block.body) is Evaluate or any(map(atomic_place, statements(block))):
             return _nest(extents_of(block.shape), rewrite(block.body, {LetStmt: _private}))
         extents, axis, body = extents_of(block.shape), vector_axis(block), as_one_store(block.body)
-        last = body.indices[-1] if is_tile(body) and body.indices else axis
-        if last is not axis and last in extents and min(extents[last], extents.get(axis, 1)) >= SIDES[0]:
-            return self.transposing(extents, axis, last, body)
-        return self.vectors(extents, axis, body)
+        if _lies_across(body, axis, extents):
+            return self.transposing(extents, axis, body)
+        return self.with_turned_tiles(extents, axis, body)
 
-    def transposing(self, extents: Mapping[Var, int], axis: Var, last: Var, store: BufferStore) -> Stmt:
+    def with_turned_tiles(self, extents: Mapping[Var, int], axis: Var, body: Stmt) -> Stmt:
+        """`vectors`, where each tile that would be read across its rows is first copied, with `axis` last."""
+        copies: dict[int, BufferLoad] = {}
+        fills = []
+        for load in (load for load in reads(body) if _lies_across(load, axis, extents)):
+            own = {each: extents[each] for each in extents if each in load.variables}
+            own[axis] = own.pop(axis)
+            copies[id(load)] = BufferLoad(
+                decl_buffer(list(own.values()), load.dtype, "turned", scope="tile"), list(own)
+            )
+            fills.append(self.transposing(own, load.indices[-1], store_to(copies[id(load)], load)))
+        body = sequence([*fills, self.vectors(extents, axis, redirect(body, lambda x: copies.get(id(x))))])
+        for copy in copies.values():
+            body = allocated(copy.buffer, body)
+        return body
+
+    def transposing(self, extents: Mapping[Var, int], axis: Any, store: Any) -> Stmt:
         """Fill a tile by square blocks, which are loaded along `axis` and then transposed in registers."""
+        last = store.indices[-1]
         width, height = (min(extents[each], self.lanes) for each in (axis, last))
         row, lane = Var("row"), Var("lane")
         moved: Any = substitute_stmt(store, {axis: axis * width + lane, last: last * height + row})
