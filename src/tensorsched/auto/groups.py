@@ -219,7 +219,9 @@ def _is_whole_row(node: Node, pattern: Pattern) -> bool:
 def _kept_axes(economy: Economy, root: Node) -> list[int] | None:
     """The axes of `root` that a streamed reduction among its near producers keeps."""
     if root.is_reduction:
-        return list(range(len(root.shape))) if _is_row_reduction(economy, root) else None
+        # With nothing to broadcast back, a GPU's thread does best to take a short row by itself.
+        is_shared_out = _is_row_reduction(economy, root) and (root.is_long or not economy.has_only_registers)
+        return list(range(len(root.shape))) if is_shared_out else None
     near = Group(root, lambda _, node, pattern: not node.is_reduction and not pattern.has_halo, [])
     for operand in near.operands:
         node, pattern = operand.node, operand.pattern
