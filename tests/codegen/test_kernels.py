@@ -155,3 +155,16 @@ def test_a_remainder_is_not_left_for_the_compiler_to_narrow(on_gpu):
     s[B].bind(B.op.axis[0], te.thread_axis("threadIdx.x"))
     source = on_gpu(s, [A, B], sizes={"n": 7})
     assert ("concealed((x + 5) % 6)" in source) == (on_gpu.target == "cuda")
+
+
+def test_a_choice_between_an_input_and_an_output_is_not_loaded_as_a_constant(on_gpu):
+    """NVRTC would choose between the two addresses, and load through the read-only cache."""
+    A, B = (te.placeholder((32, 1), "int32", name) for name in "AB")
+    last, k = (
+        te.comm_reducer(lambda a, b: [tir.Select(b[1] > 0, b[0], a[0]), b[1]], lambda *_: (7, 0)),
+        te.reduce_axis((0, 1)),
+    )
+    C, D = te.compute((32,), lambda i: last((A[i, k], B[i, k]), axis=k), name="C")
+    s = te.create_schedule(C.op)
+    s[C].bind(C.op.axis[0], te.thread_axis("threadIdx.x"))
+    assert "__restrict__ A" not in on_gpu(s, [A, B, C, D])

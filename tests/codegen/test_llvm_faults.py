@@ -102,7 +102,7 @@ def test_a_guarded_division_in_an_address_serves_every_lane():
 
 
 def test_code_that_stays_invalid_without_the_vectorizers_is_left_unoptimised(monkeypatch):
-    monkeypatch.setattr(llvm, "_is_badly_vectorized", lambda module: True)
+    monkeypatch.setattr(llvm, "_is_badly_vectorized", lambda *_: True)
     A = te.placeholder((61,), name="A")
     B = te.compute((61,), lambda i: te.exp(A[60 - i]), name="B")
     assert "local_unnamed_addr" not in ts.testing.check(te.create_schedule(B.op), [A, B]).get_source()
@@ -118,3 +118,24 @@ def test_a_narrowing_store_of_one_lane_that_the_loop_vectorizer_makes():
     s[B].reorder(outer, inner, i)
     s[zeros].compute_at(s[B], inner)
     ts.testing.check(s, [A, B], "llvm")
+
+
+def test_a_lane_of_zero_over_zero_is_discarded():
+    A, k = te.placeholder((5,), name="A"), te.reduce_axis((0, 5), "k")
+    count = te.compute((2,), lambda i: te.sum(1.0, axis=k, where=i == 0), name="count")
+    total = te.compute((2,), lambda i: te.sum(A[k], axis=k, where=i == 0), name="total")
+    is_empty = lambda i: te.all(count[i] == 0, total[i] == 0)
+    mean = te.compute((2,), lambda i: ts.tir.Select(is_empty(i), 0.0, total[i] / count[i]), name="mean")
+    s = te.create_schedule(mean.op)
+    s[mean].vectorize(mean.op.axis[0])
+    got = np.ones(2, "float32")
+    ts.build(s, [A, mean])(np.arange(5, dtype="float32"), got)
+    assert got.tolist() == [2, 0]
+
+
+def test_loops_of_unknown_length_are_not_copied_by_the_hundred():
+    A = te.placeholder((16, 8, te.var("n")), name="A")
+    B = A + 1
+    s = te.create_schedule(B.op)
+    s[B].unroll(B.op.axis[0])
+    assert ts.build(s, [A, B]).get_source("ll").count("vector.body") < 500

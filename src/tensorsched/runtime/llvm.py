@@ -30,6 +30,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 _MOVE_MASK = re.compile(rb"(?:\xc5|\xc4.)[\x78\x79\x7c\x7d\xf8\xf9\xfc\xfd][\x50\xd7][\xc0-\xff]", re.DOTALL)
 _NO_SHORT_MASKS = "-avx512vl"
 _CONSTANT_MASK = re.compile(r"@llvm\.masked\.store\.v\d+i\d+.* x i1> <(.*)>")
+_ZERO_DIVISOR = re.compile(r"fdiv [\w ]*<\d+ x \w+> \S+, <.*\b0\.0+e\+00")
 
 
 def _parse(source: str, machine: Any, context: Any) -> Any:
@@ -76,10 +77,11 @@ def optimise(module: Any, machine: Any, thorough: bool = True, vectorizes: bool 
     passes.detach()
 
 
-def _is_badly_vectorized(module: Any) -> bool:
+def _is_badly_vectorized(module: Any, source: str) -> bool:
     """LLVM 22 can leave a use ahead of its value, or skip a division if just the first lane is idle.
 
-    It can also make an integer store of one lane, whose narrowing its back end then forgets.
+    It can also make an integer store of one lane, whose narrowing its back end then forgets. That also
+    loses a select that discards a lane of 0 / 0.
     """
     try:
         module.verify()
@@ -87,6 +89,8 @@ def _is_badly_vectorized(module: Any) -> bool:
         return True
     has_masks = any(function.name.startswith("llvm.masked.store") for function in module.functions)
     if has_masks and any(mask.count("true") == 1 for mask in _CONSTANT_MASK.findall(str(module))):
+        return True
+    if "fdiv" in source and _ZERO_DIVISOR.search(str(module)):
         return True
     blocks = (block.name for function in module.functions for block in function.blocks)
     return any(name.startswith(("pred.udiv", "pred.urem", "pred.sdiv", "pred.srem")) for name in blocks)
@@ -140,7 +144,7 @@ class Compiled:
         for thorough, vectorizes in ((True, True), (True, False), (False, False)):
             with lock, self._used.machine(3) as machine, parsed(machine, self.source, *others) as module:
                 optimise(module, machine, thorough, vectorizes)
-                if not (thorough and _is_badly_vectorized(module)):
+                if not (thorough and _is_badly_vectorized(module, self.source)):
                     yield module, machine
                     return
 

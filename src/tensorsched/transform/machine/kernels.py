@@ -9,10 +9,10 @@ from tensorsched.arith import Facts
 from tensorsched.error import TVMError, located
 from tensorsched.tir.axis import BLOCK_TAGS, THREAD_TAGS
 from tensorsched.tir.dtype import FLOAT32, INT32
-from tensorsched.tir.expr import Var, is_call
+from tensorsched.tir.expr import BufferLoad, Var, is_call
 from tensorsched.tir.stmt import AssertStmt, AttrStmt, Evaluate, LetStmt, Stmt, is_thread_scope
-from tensorsched.tir.traverse import Task, run
-from tensorsched.tir.walk import free_variables, rewrite, statements, written_memory
+from tensorsched.tir.traverse import Task, run, touches_memory
+from tensorsched.tir.walk import expressions, free_variables, rewrite, statements, written_memory
 from tensorsched.transform.machine.reciprocals import find_reciprocals
 from tensorsched.transform.machine.unit import LAUNCH_ATTRIBUTES, Function, Role, Thread, Unit
 from tensorsched.transform.machine.words import CONTEXT, service, word_at, word_pointer, words
@@ -59,6 +59,8 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
         if parameter is not variable:
             body = LetStmt(variable, parameter.astype(variable.dtype), body)
     read_only = frozenset(each for each in used if each in unit.unaliased and each not in written)
+    loaded = {node.buffer.data for node in expressions(body, touches_memory) if type(node) is BufferLoad}
+    rereads = any(each in loaded and each not in read_only for each in used)
     waits = any(
         type(stmt) is Evaluate and is_call(stmt.value, "tir.tvm_storage_sync") for stmt in statements(body)
     )
@@ -72,7 +74,11 @@ def _launch(body: Any, facts: Facts, unit: Unit) -> Stmt:
     kernel = Function(name, Role.KERNEL, language, tuple(parameters), body, facts, status, threads, read_only)
     unit.functions.append(
         kernel._replace(
-            has_barrier=waits, resident_blocks=resident, cluster_blocks=cluster, reciprocals=reciprocals
+            has_barrier=waits,
+            reads_writable=rereads,
+            resident_blocks=resident,
+            cluster_blocks=cluster,
+            reciprocals=reciprocals,
         )
     )
     unit.kernels.append(name)

@@ -75,6 +75,7 @@ class Function(NamedTuple):
     threads: Mapping[str, Thread] = {}  # By tag.
     read_only: frozenset[Var] = frozenset()
     has_barrier: bool = False
+    reads_writable: bool = False  # Whether it loads through a parameter that is not `read_only`.
     resident_blocks: int = 0
     cluster_blocks: int = 0
     dynamic_shared_bytes: int = 0
@@ -100,6 +101,8 @@ class Unit:
 
     def is_sole_pointer(self, parameter: Var, function: Function) -> bool:
         """Whether only `parameter` reaches its memory. Across a barrier, other threads' writes do too."""
+        if function.language == "cuda" and function.reads_writable and parameter in function.read_only:
+            return False  # NVRTC would merge a load of it with one of the others, and take both for constant.
         return parameter in (function.read_only if function.has_barrier else self.unaliased)
 
     def new_name(self, kind: str) -> str:
