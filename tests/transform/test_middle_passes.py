@@ -1,5 +1,7 @@
 """The shape of the code that the passes between lowering and the back ends leave."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -206,3 +208,19 @@ def test_a_shifted_tile_of_symbolic_sizes_has_a_version_without_guards():
     s[C].vectorize(lane)
     tiles = [loop for loop in found(tir.For, prepared(s, [A, B, C])) if loop.kind == tir.ForKind.UNROLLED]
     assert not found(tir.IfThenElse, tiles[0])
+
+
+def test_a_barrier_in_a_loop_whose_twin_differs_between_threads(on_gpu):
+    A, k = te.placeholder((3,), name="A"), te.reduce_axis((0, 3), "k")
+    B = te.compute((4,), lambda i: te.sum(A[k], k), name="B")
+    s = te.create_schedule(B.op)
+    shared = s.cache_read(A, "shared", [B])
+    member, own = s[B].split(B.op.axis[0], 8)
+    block, member = s[B].split(member, 2)
+    outer, inner = s[B].split(own, nparts=3)
+    s[B].reorder(block, member, k, outer, inner)
+    s[B].bind(block, thread("blockIdx.x"))
+    s[B].bind(member, thread("threadIdx.x"))
+    s[shared].compute_at(s[B], inner)
+    s[shared].bind(s[shared].split(shared.op.axis[0], nparts=2)[0], thread("threadIdx.x"))
+    assert re.search("barrier|syncthreads", on_gpu(s, [A, B]))

@@ -191,6 +191,8 @@ class Barriers:
             diverges or (is_thread_scope(stmt) and stmt.node.thread_tag in THREAD_TAGS)
         ):
             self.varying.add(variable)
+        elif variable is not None:  # A reduction's start has the same variables, in loops that may diverge.
+            self.varying.discard(variable)
         waits = waits and not (type(stmt) is AttrStmt and stmt.attr_key == _UNHINDERED)
         children, flows = [], []
         for position, child in enumerate(stmt.children):
