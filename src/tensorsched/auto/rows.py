@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorsched.analysis.banks import WARP, WIDEST_LOAD
@@ -102,10 +102,11 @@ def _in_lanes(stage: Stage, sweep: _Sweep, lanes: int, vectors: int) -> list[Sta
     return partials
 
 
-def _parts_on_cpu(group: Group, lane_axis: int | None) -> Iterator[tuple[Node, Stage, _Sweep]]:
+def _parts_on_cpu(
+    group: Group, sweeps: Mapping[Node, _Sweep], lane_axis: int | None
+) -> Iterator[tuple[Node, Stage, _Sweep]]:
     """The stages that do each member's work, the root's first."""
-    for node in group.members:
-        sweep = _sweep(group, node)
+    for node, sweep in sweeps.items():
         if node is group.root and node.is_reduction and lane_axis is not None:
             # Sums that grew in the result would contend with the next task's for the cache line between them.
             sums = stage_of(node.stage, node.stage.schedule.cache_write(node.op.outputs, "global"))
@@ -120,7 +121,7 @@ def rows_on_cpu(group: Group, cpu: Cpu, choices: Choices) -> None:
     root, lane_axis, stages = group.root.stage, _lane_axis(group), []
     sweeps = {node: _sweep(group, node) for node in group.members}
     rows = math.prod(group.extents[axis] for axis in group.kept or ())
-    for node, stage, sweep in _parts_on_cpu(group, lane_axis):
+    for node, stage, sweep in _parts_on_cpu(group, sweeps, lane_axis):
         lanes = cpu.lanes(element_bytes(node))
         stages.append(stage)
         if lane_axis is None and node.is_reduction:

@@ -80,8 +80,8 @@ def optimise(module: Any, machine: Any, thorough: bool = True, vectorizes: bool 
 def _is_badly_vectorized(module: Any, source: str) -> bool:
     """LLVM 22 can leave a use ahead of its value, or skip a division if just the first lane is idle.
 
-    It can also make an integer store of one lane, whose narrowing its back end then forgets. That also
-    loses a select that discards a lane of 0 / 0.
+    It can also make an integer store of one lane, whose narrowing its back end then forgets. The back
+    end also loses a select that discards a lane of 0 / 0.
     """
     try:
         module.verify()

@@ -25,9 +25,8 @@ _MOST = 16  # For one kernel, as each is a parameter.
 
 def _reciprocal_of(divisor: PrimExpr) -> PrimExpr:
     wide = cast(divisor, INT64)
-    return (
-        const(2**63 - 1, INT64) // maximum(maximum(wide, -wide), 1) + 1
-    )  # For 1 it wraps, to the right bits.
+    # For a divisor of 1 the sum wraps, to the right bits.
+    return const(2**63 - 1, INT64) // maximum(maximum(wide, -wide), 1) + 1
 
 
 def _suits_host(node: Any) -> bool:
